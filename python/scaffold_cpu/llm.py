@@ -149,13 +149,13 @@ class LLM:
             for mailbox, (token_ids, params) in zip(mailboxes, requests, strict=True)
         ]
 
-    def _token_ids(self, prompt: Prompt) -> list[int]:
+    def _token_ids(self, prompt: object) -> list[int]:
+        if isinstance(prompt, np.ndarray):
+            prompt = prompt.tolist()
         if isinstance(prompt, str):
             return self.tokenizer.encode(prompt)
-        if isinstance(prompt, Sequence) and not isinstance(prompt, bytes | bytearray):
+        if isinstance(prompt, list | tuple | range):
             return list(prompt)
-        if isinstance(prompt, np.ndarray) and prompt.ndim == 1:
-            return list(prompt.tolist())
         raise RequestError(
             f"a prompt must be a string or a list of token ids, not {type(prompt).__name__}"
         )
