@@ -1,0 +1,277 @@
+"""The tiny checkpoints, and the configurations of them that are compared with transformers."""
+
+import json
+import shutil
+from dataclasses import dataclass, field
+from pathlib import Path
+
+HERE = Path(__file__).parent
+EXPECTED = HERE / "expected.npz"
+
+VOCAB_SIZE = 288
+CONTEXT = 256
+# Scaled RoPE counts as trained up to here, so every case runs well past it.
+ORIGINAL_CONTEXT = 48
+GREEDY_TOKENS = 32
+# Every logit depends on the whole hidden state, so a few of them for each position are enough.
+KEPT_LOGITS = 16
+
+ABSENT = object()
+
+_DECODER = {
+    "vocab_size": VOCAB_SIZE,
+    "hidden_size": 32,
+    "intermediate_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": CONTEXT,
+    "hidden_act": "silu",
+    # Far from the usual values, so that a default taken by mistake shows.
+    "rms_norm_eps": 1e-3,
+    "rope_theta": 100.0,
+    "tie_word_embeddings": False,
+    "bos_token_id": 0,
+    "eos_token_id": 2,
+    "pad_token_id": 0,
+}
+
+
+def changed(config, changes):
+    return {name: value for name, value in (config | changes).items() if value is not ABSENT}
+
+
+def _config(architecture, model_type, **changes):
+    return changed({"architectures": [architecture], "model_type": model_type} | _DECODER, changes)
+
+
+_LLAMA = _config("LlamaForCausalLM", "llama")
+_GENERATORS = {
+    "llama": _LLAMA,
+    "mistral": _config("MistralForCausalLM", "mistral", sliding_window=8),
+    "qwen2": _config(
+        "Qwen2ForCausalLM",
+        "qwen2",
+        tie_word_embeddings=True,
+        use_sliding_window=False,
+        sliding_window=8,
+        max_window_layers=1,
+    ),
+    "qwen3": _config("Qwen3ForCausalLM", "qwen3", head_dim=16, tie_word_embeddings=True),
+    "phi3": _config(
+        "Phi3ForCausalLM",
+        "phi3",
+        num_attention_heads=2,
+        num_key_value_heads=1,
+        original_max_position_embeddings=CONTEXT,
+    ),
+    # Gemma's configs leave out that the embeddings are tied, and that each sixth layer is global.
+    "gemma3": _config(
+        "Gemma3ForCausalLM",
+        "gemma3_text",
+        num_hidden_layers=6,
+        intermediate_size=32,
+        num_attention_heads=2,
+        num_key_value_heads=1,
+        head_dim=16,
+        query_pre_attn_scalar=16,
+        sliding_window=8,
+        rope_local_base_freq=20.0,
+        hidden_activation="gelu_pytorch_tanh",
+        hidden_act=ABSENT,
+        tie_word_embeddings=ABSENT,
+    ),
+    "gpt2": {
+        "architectures": ["GPT2LMHeadModel"],
+        "model_type": "gpt2",
+        "vocab_size": VOCAB_SIZE,
+        "n_embd": 32,
+        "n_layer": 2,
+        "n_head": 4,
+        "n_ctx": CONTEXT,
+        "n_positions": CONTEXT,
+        "activation_function": "gelu_new",
+        "layer_norm_epsilon": 1e-3,
+        "bos_token_id": 0,
+        "eos_token_id": 0,
+    },
+}
+FAMILIES = list(_GENERATORS)
+
+
+def _classifier(family, prefix, labels):
+    return _GENERATORS[family] | {
+        "architectures": [f"{prefix}ForSequenceClassification"],
+        "id2label": {str(label): f"LABEL_{label}" for label in range(labels)},
+        "n_layer" if family == "gpt2" else "num_hidden_layers": 1,
+    }
+
+
+REWARD_MODELS = {
+    "qwen2_prm": _GENERATORS["qwen2"] | {"architectures": ["Qwen2ForProcessRewardModel"]},
+    "llama_classifier": _classifier("llama", "Llama", 1),
+    "mistral_classifier": _classifier("mistral", "Mistral", 1),
+    "qwen2_classifier": _classifier("qwen2", "Qwen2", 1),
+    "qwen3_classifier": _classifier("qwen3", "Qwen3", 2),
+    "phi3_classifier": _classifier("phi3", "Phi3", 3),
+    "gemma3_classifier": _classifier("gemma3", "Gemma3Text", 1),
+    "gpt2_classifier": _classifier("gpt2", "GPT2", 2),
+}
+
+_ONE_BIASED_LAYER = _LLAMA | {"num_hidden_layers": 1, "attention_bias": True, "mlp_bias": True}
+CHECKPOINTS = {
+    **_GENERATORS,
+    **REWARD_MODELS,
+    "llama_biases": _LLAMA | {"attention_bias": True, "mlp_bias": True},
+    "llama_head_dim": _LLAMA | {"head_dim": 24, "tie_word_embeddings": True},
+    "llama_odd_sizes": _LLAMA
+    | {
+        "vocab_size": VOCAB_SIZE + 3,
+        "hidden_size": 42,
+        "intermediate_size": 37,
+        "num_attention_heads": 3,
+        "num_key_value_heads": 1,
+    },
+    # `make.py` plants extreme values in these two.
+    "llama_outlier": _ONE_BIASED_LAYER | {"intermediate_size": 256},
+    "llama_overflow": _ONE_BIASED_LAYER
+    | {"head_dim": 64, "num_attention_heads": 1, "num_key_value_heads": 1},
+}
+
+
+@dataclass(frozen=True)
+class Case:
+    checkpoint: str
+    changes: dict = field(default_factory=dict)
+    # Another case that means the same, and whose expected values serve for this one.
+    same_as: str | None = None
+    max_seq_len: int | None = None
+
+    def write(self, folder):
+        """Copy the checkpoint to `folder`, with this case's config."""
+        shutil.copytree(HERE / self.checkpoint, folder, dirs_exist_ok=True)
+        config = changed(CHECKPOINTS[self.checkpoint], self.changes)
+        (folder / "config.json").write_text(json.dumps(config))
+        return folder
+
+
+_LLAMA3 = {
+    "factor": 8.0,
+    "low_freq_factor": 0.5,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": ORIGINAL_CONTEXT,
+}
+_YARN = {"factor": 4.0, "original_max_position_embeddings": 64}
+
+
+def _rope_cases(kind, parameters):
+    """One scaling, in each of the three ways that configs spell it."""
+    name = f"llama_rope_{kind}"
+    new_layout = {"rope_type": kind, "rope_theta": 100.0, **parameters}
+    return {
+        name: Case("llama", {"rope_scaling": {"rope_type": kind, **parameters}}),
+        f"{name}_by_type": Case("llama", {"rope_scaling": {"type": kind, **parameters}}, name),
+        f"{name}_new_layout": Case(
+            "llama", {"rope_theta": ABSENT, "rope_parameters": new_layout}, name
+        ),
+    }
+
+
+def _yarn(**parameters):
+    return Case("llama", {"rope_scaling": {"rope_type": "yarn", **_YARN, **parameters}})
+
+
+def _longrope(pairs):
+    return {
+        "short_factor": [1 + pair / 8 for pair in range(pairs)],
+        "long_factor": [1.5 + pair for pair in range(pairs)],
+    }
+
+
+_LONGROPE = {
+    "original_max_position_embeddings": ORIGINAL_CONTEXT,
+    "rope_scaling": {"type": "longrope", **_longrope(8)},
+}
+_PARTIAL_LONGROPE = _LONGROPE | {
+    "partial_rotary_factor": 0.75,
+    "rope_scaling": {"type": "longrope", **_longrope(6)},
+}
+_LINEAR = {"rope_type": "linear", "factor": 8.0}
+_LOCAL, _GLOBAL = "sliding_attention", "full_attention"
+
+GENERATOR_CASES = {
+    **{name: Case(name) for name in FAMILIES},
+    **{name: Case(name) for name in ("llama_biases", "llama_head_dim", "llama_odd_sizes")},
+    "llama_new_layout": Case(
+        "llama",
+        {"rope_theta": ABSENT, "rope_parameters": {"rope_type": "default", "rope_theta": 100.0}},
+        "llama",
+    ),
+    "llama_null_settings": Case("llama", {"rope_scaling": None, "head_dim": None}, "llama"),
+    "llama_default_rope_base": Case("llama", {"rope_theta": ABSENT}),
+    **_rope_cases("linear", {"factor": 4.0}),
+    **_rope_cases("llama3", _LLAMA3),
+    **_rope_cases("yarn", _YARN),
+    "llama_yarn_betas": _yarn(beta_fast=2.0, beta_slow=0.25),
+    "llama_yarn_untruncated": _yarn(truncate=False),
+    "llama_yarn_attention_factor": _yarn(attention_factor=0.8),
+    "llama_yarn_mscale": _yarn(mscale=3.0, mscale_all_dim=0.5),
+    "mistral_null_window": Case("mistral", {"sliding_window": None}),
+    # Wider than a page of the cache, and no multiple of one.
+    "mistral_wide_window": Case("mistral", {"sliding_window": 75}),
+    "qwen2_window": Case("qwen2", {"use_sliding_window": True}),
+    "qwen2_window_everywhere": Case("qwen2", {"use_sliding_window": True, "max_window_layers": 0}),
+    "qwen2_window_by_layer_types": Case(
+        "qwen2",
+        {"use_sliding_window": True, "max_window_layers": 2, "layer_types": [_GLOBAL, _LOCAL]},
+        "qwen2_window",
+    ),
+    "qwen3_yarn": Case("qwen3", {"rope_scaling": {"rope_type": "yarn", **_YARN}}),
+    "phi3_window": Case("phi3", {"sliding_window": 8}),
+    "phi3_partial_rotary": Case("phi3", {"partial_rotary_factor": 0.5}),
+    "phi3_longrope_long": Case("phi3", _LONGROPE),
+    "phi3_longrope_short": Case("phi3", _LONGROPE, max_seq_len=ORIGINAL_CONTEXT),
+    "phi3_longrope_partial": Case("phi3", _PARTIAL_LONGROPE),
+    "phi3_longrope_new_layout": Case(
+        "phi3",
+        {
+            "rope_theta": ABSENT,
+            "original_max_position_embeddings": ORIGINAL_CONTEXT,
+            "rope_parameters": {
+                "rope_type": "longrope",
+                "rope_theta": 100.0,
+                "partial_rotary_factor": 0.75,
+                "original_max_position_embeddings": ORIGINAL_CONTEXT,
+                **_longrope(6),
+            },
+        },
+        "phi3_longrope_partial",
+    ),
+    "gemma3_query_scale": Case("gemma3", {"query_pre_attn_scalar": 24}),
+    "gemma3_scaled": Case("gemma3", {"rope_scaling": _LINEAR}),
+    "gemma3_pattern": Case("gemma3", {"rope_scaling": _LINEAR, "sliding_window_pattern": 2}),
+    "gemma3_new_layout": Case(
+        "gemma3",
+        {
+            "rope_theta": ABSENT,
+            "rope_local_base_freq": ABSENT,
+            "layer_types": [_LOCAL, _GLOBAL] * 3,
+            "rope_parameters": {
+                _GLOBAL: {**_LINEAR, "rope_theta": 100.0},
+                _LOCAL: {"rope_type": "default", "rope_theta": 20.0},
+            },
+        },
+        "gemma3_pattern",
+    ),
+}
+CASES = {
+    **GENERATOR_CASES,
+    **{name: Case(name) for name in (*REWARD_MODELS, "llama_outlier")},
+}
+
+REAL_GPT2 = "openai-community/gpt2"
+
+
+def kept_logits(logits):
+    """The columns, spread over the vocabulary, that the expected values hold."""
+    return logits[:, :: max(1, logits.shape[1] // KEPT_LOGITS)]

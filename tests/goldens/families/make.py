@@ -1,0 +1,229 @@
+"""Write the tiny random checkpoints, and what transformers computes from them in f32.
+
+Run `python -m goldens.families.make` in tests/, with benchmarks/requirements.txt installed.
+"""
+
+import json
+import tempfile
+import zlib
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers
+from safetensors.torch import save_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+from .cases import (
+    CASES,
+    CHECKPOINTS,
+    EXPECTED,
+    GENERATOR_CASES,
+    GREEDY_TOKENS,
+    HERE,
+    REAL_GPT2,
+    VOCAB_SIZE,
+    kept_logits,
+)
+
+POSITIONS = 200
+# Two cases that mean different things must differ by far more than the tests' tolerance.
+VISIBLE_DIFFERENCE = 0.05
+
+SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<extra_0>"]
+CHAT_TEMPLATE = (
+    "{% for message in messages %}"
+    "<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+PROSE = (
+    "The ferry leaves the island at seven, and the baker is always the first on board. She "
+    "carries 24 loaves for the market on the mainland, where each sells for three coins. When "
+    "the weather is bad the crossing takes twice as long, and the bread is cold by the time it "
+    "arrives. Nobody has ever complained. In the evening she counts what is left, writes the "
+    "number in a small green book, and walks back down to the harbour to wait for the last boat."
+)
+
+
+class Qwen2ForProcessRewardModel(transformers.Qwen2PreTrainedModel):
+    """transformers lacks this class: Qwen2.5-Math-PRM brings it along as remote code."""
+
+    def __init__(self, config):
+        super().__init__(config)
+        width = config.hidden_size
+        self.model = transformers.Qwen2Model(config)
+        self.score = torch.nn.Sequential(
+            torch.nn.Linear(width, width), torch.nn.ReLU(), torch.nn.Linear(width, 2)
+        )
+        self.post_init()
+
+
+def model_class(config):
+    if config.architectures == [Qwen2ForProcessRewardModel.__name__]:
+        return Qwen2ForProcessRewardModel
+    return getattr(transformers, config.architectures[0])
+
+
+def write_json(file, value):
+    file.write_text(json.dumps(value, indent=2) + "\n")
+
+
+def write_tokenizer(folder):
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=VOCAB_SIZE,
+        special_tokens=SPECIAL_TOKENS,
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator([PROSE], trainer)
+    tokenizer.save(str(folder / "tokenizer.json"), pretty=False)
+    config = {
+        "tokenizer_class": "GPT2Tokenizer",
+        "bos_token": "<|endoftext|>",
+        "eos_token": "<|im_end|>",
+        "chat_template": CHAT_TEMPLATE,
+    }
+    write_json(folder / "tokenizer_config.json", config)
+
+
+def random_weights(config, seed):
+    """Weights large enough for sharp attention, so that every position and setting matters."""
+    rng = np.random.default_rng(seed)
+    model = model_class(config)(config)
+    weights = {}
+    for name, parameter in model.named_parameters():
+        module = model.get_submodule(name.rpartition(".")[0])
+        noise = torch.from_numpy(rng.standard_normal(tuple(parameter.shape)))
+        if parameter.ndim == 1:
+            # Around the initial value, which is 0 for biases and Gemma's norms, and otherwise 1.
+            weights[name] = parameter.detach().round() + 0.3 * noise
+        elif isinstance(module, torch.nn.Embedding):
+            weights[name] = 1.5 * noise / config.hidden_size**0.5
+        else:
+            inputs = parameter.shape[isinstance(module, torch.nn.Linear)]
+            weights[name] = 1.2 * noise / inputs**0.5
+    return weights
+
+
+def plant_outlier(weights):
+    """One activation near 1,000 that the result does not depend on, among small ones."""
+    mlp = "model.layers.0.mlp"
+    weights[f"{mlp}.gate_proj.bias"][0] = weights[f"{mlp}.up_proj.bias"][0] = 32
+    weights[f"{mlp}.down_proj.weight"][:, 0] = 0
+
+
+def plant_overflow(weights):
+    """Attention scores and a cached value that are all beyond the range of f16."""
+    attention = "model.layers.0.self_attn"
+    weights[f"{attention}.q_proj.bias"] += 100
+    weights[f"{attention}.k_proj.bias"] += 100
+    weights[f"{attention}.v_proj.bias"][0] = 70_000
+    weights[f"{attention}.o_proj.weight"][:, 0] = 0
+
+
+PLANTS = {"llama_outlier": plant_outlier, "llama_overflow": plant_overflow}
+
+
+def write_checkpoint(folder, config):
+    folder.mkdir(exist_ok=True)
+    write_json(folder / "config.json", config)
+    write_tokenizer(folder)
+    seed = zlib.crc32(folder.name.encode())
+    weights = random_weights(transformers.AutoConfig.from_pretrained(folder), seed)
+    if folder.name in PLANTS:
+        PLANTS[folder.name](weights)
+    stored = {name: weight.to(torch.bfloat16) for name, weight in weights.items()}
+    save_file(stored, folder / "model.safetensors", metadata={"format": "pt"})
+
+
+def load(folder):
+    config = transformers.AutoConfig.from_pretrained(folder)
+    model, report = model_class(config).from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
+    )
+    assert not report["missing_keys"], report
+    return model
+
+
+@torch.inference_mode()
+def logits_of(model, token_ids):
+    """One row for each token, from a reward model too."""
+    inputs = torch.tensor([list(token_ids)])
+    if hasattr(model, "score"):
+        return model.score(model.base_model(inputs).last_hidden_state)[0].numpy()
+    return model(inputs).logits[0].numpy()
+
+
+def greedy(model, token_ids):
+    """Overwrite tokens after a short prompt. Length stays fixed, since longrope depends on it."""
+    prompt = min(32, len(token_ids) - GREEDY_TOKENS)
+    tokens, log_probs = list(token_ids), []
+    for position in range(prompt, prompt + GREEDY_TOKENS):
+        row = torch.from_numpy(logits_of(model, tokens)[position - 1]).log_softmax(-1)
+        best = row.topk(2)
+        assert best.values[0] - best.values[1] > 1e-4, "a tie: rounding could pick either token"
+        tokens[position] = int(best.indices[0])
+        log_probs.append(float(best.values[0]))
+    return {
+        "greedy_ids": np.array(tokens[: prompt + GREEDY_TOKENS], dtype=np.uint16),
+        "greedy_log_probs": np.array(log_probs, dtype=np.float32),
+    }
+
+
+def expected_values(model, token_ids, *, generates=True):
+    return {
+        "ids": np.array(token_ids, dtype=np.uint16),
+        "logits": kept_logits(logits_of(model, token_ids)),
+        **(greedy(model, token_ids) if generates else {}),
+    }
+
+
+def random_ids(vocab_size, count=POSITIONS):
+    return np.random.default_rng(0).integers(vocab_size, size=count).tolist()
+
+
+def save_expected(file, values_by_case):
+    arrays = {
+        f"{case}.{name}": array
+        for case, values in values_by_case.items()
+        for name, array in values.items()
+    }
+    np.savez_compressed(file, **arrays)
+
+
+def difference(first, second):
+    rows = min(len(first["ids"]), len(second["ids"]))
+    return np.abs(first["logits"][:rows] - second["logits"][:rows]).max()
+
+
+def main():
+    torch.set_num_threads(1)
+    transformers.logging.disable_progress_bar()
+    for name, config in CHECKPOINTS.items():
+        write_checkpoint(HERE / name, config)
+
+    expected = {}
+    for name, case in CASES.items():
+        ids = random_ids(VOCAB_SIZE, case.max_seq_len - 1 if case.max_seq_len else POSITIONS)
+        with tempfile.TemporaryDirectory() as folder:
+            model = load(case.write(Path(folder)))
+            values = expected_values(model, ids, generates=name in GENERATOR_CASES)
+        if case.same_as:
+            assert difference(values, expected[case.same_as]) == 0, name
+            continue
+        for other, others in expected.items():
+            if CASES[other].checkpoint == case.checkpoint:
+                assert difference(values, others) > VISIBLE_DIFFERENCE, (name, other)
+        expected[name] = values
+
+    ids = Tokenizer.from_pretrained(REAL_GPT2).encode(PROSE).ids
+    expected["real_gpt2"] = expected_values(load(REAL_GPT2), ids)
+    save_expected(EXPECTED, expected)
+
+
+if __name__ == "__main__":
+    main()
