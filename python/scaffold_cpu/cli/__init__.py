@@ -1,0 +1,25 @@
+"""The `scaffold-cpu` command.
+
+Each subcommand is a module whose `add_parser(subparsers)` adds its parser and sets the default
+`handler`: a function of the parsed arguments that returns an exit status, or None for success.
+"""
+
+from collections.abc import Sequence
+
+from scaffold_cpu import __version__
+from scaffold_cpu.cli import ask, info
+from scaffold_cpu.cli.errors import Parser, run_reporting_mistakes
+
+__all__ = ["main"]
+
+_SUBCOMMANDS = (ask, info)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = Parser(prog="scaffold-cpu", description="Run inference-time methods on a CPU.")
+    parser.add_argument("--version", action="version", version=f"scaffold-cpu {__version__}")
+    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for subcommand in _SUBCOMMANDS:
+        subcommand.add_parser(subparsers)
+    args = parser.parse_args(argv)
+    return run_reporting_mistakes(lambda: args.handler(args))

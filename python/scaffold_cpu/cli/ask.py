@@ -1,0 +1,124 @@
+"""`scaffold-cpu ask`: answer one question with an inference-time method."""
+
+import argparse
+import json
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from tqdm import tqdm
+
+from scaffold_cpu import LLM
+from scaffold_cpu.cli import options
+from scaffold_cpu.cli.terminal import one_line, printable
+from scaffold_cpu.scaffolding import ScaffoldingLlm, ScaffoldingResult, chat_prompt, extract_answer
+
+_INSTRUCTION = "Think step by step, then give the final answer."
+_PROGRESS_SECONDS = 0.2
+_BAR_COLUMNS = 24
+_ANSWER_COLUMNS = 40
+
+
+def add_parser(subparsers: options.Subparsers) -> None:
+    summary = "answer a question, by default with a majority vote"
+    parser = subparsers.add_parser("ask", help=summary, description=summary)
+    parser.add_argument("question", metavar="QUESTION", help="the question, or - to read stdin")
+    options.add_model_option(parser)
+    parser.add_argument(
+        "--raw",
+        action="store_true",
+        help="continue the text as it is: no chat template, no request to think step by step",
+    )
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+    options.add_strategy_options(parser, default="vote")
+    options.add_sampling_options(parser)
+    options.add_engine_options(parser)
+    parser.set_defaults(handler=_ask)
+
+
+def _ask(args: argparse.Namespace) -> None:
+    question = sys.stdin.read() if args.question == "-" else args.question
+    if not question.strip():
+        raise ValueError("the question is empty")
+    strategy = options.choose_strategy(args, options.sampling_options(args))
+
+    with options.load_worker(args) as worker, ScaffoldingLlm(*strategy.build(worker)) as llm:
+        prompt = question if args.raw else _as_chat(worker.llm, question)
+        started = time.perf_counter()
+        result = _wait_showing_progress(llm.generate_async(prompt), worker.llm, strategy.name)
+        seconds = time.perf_counter() - started
+        stats = worker.llm.stats()
+
+    output = result.outputs[0]
+    report = {
+        "format_version": 1,
+        "model": args.model,
+        "strategy": strategy.name,
+        "answer": result.metadata.get("answer", extract_answer(output.text)),
+        "text": output.text,
+        "finish_reason": output.finish_reason,
+        "metadata": result.metadata,
+        "generated_tokens": result.generated_tokens,
+        "prefill_tokens": stats.prefill_tokens,
+        "cached_tokens": stats.cached_tokens,
+        "seconds": seconds,
+        "tokens_per_second": result.generated_tokens / seconds,
+        "isa": stats.isa,
+        "num_threads": stats.num_threads,
+    }
+    print(json.dumps(report, default=str) if args.json else printable("\n".join(_lines(report))))
+
+
+def _as_chat(llm: LLM, question: str) -> str | list[int]:
+    if llm.tokenizer.chat_template is None:
+        raise ValueError("the model has no chat template: use an instruction-tuned one, or --raw")
+    content = f"{question.strip()}\n{_INSTRUCTION}"
+    return chat_prompt(llm.tokenizer, [{"role": "user", "content": content}])
+
+
+def _wait_showing_progress(result: ScaffoldingResult, llm: LLM, name: str) -> ScaffoldingResult:
+    # `disable=None` draws only on a terminal.
+    with tqdm(desc=one_line(name), unit=" tokens", leave=False, disable=None) as progress:
+        while True:
+            with suppress(TimeoutError):
+                result.result(timeout=_PROGRESS_SECONDS)
+            if result.finished:
+                return result.result()
+            stats = llm.stats()
+            progress.set_postfix_str(f"{stats.running} running", refresh=False)
+            progress.update(stats.generated_tokens - progress.n)
+
+
+def _lines(report: dict[str, Any]) -> Iterator[str]:
+    yield report["text"].strip()
+    if report["finish_reason"] == "length":
+        yield "[cut off at the token limit: see --max-tokens]"
+    yield ""
+    yield from _method_lines(report["metadata"])
+    yield f"Answer: {'none' if report['answer'] is None else _short(report['answer'])}"
+    yield (
+        "{generated_tokens} tokens in {seconds:.1f} s: {tokens_per_second:.1f} tokens per second "
+        "({isa}, threads: {num_threads}). Prompt tokens: {prefill_tokens} computed, "
+        "{cached_tokens} reused."
+    ).format_map(report)
+
+
+def _method_lines(metadata: dict[str, Any]) -> Iterator[str]:
+    if votes := metadata.get("votes"):
+        yield "Votes:"
+        width = max(len(_short(answer)) for answer, _ in votes)
+        total = sum(count for _, count in votes) or 1
+        for answer, count in votes:
+            bar = "#" * max(1, round(_BAR_COLUMNS * count / total))
+            yield f"  {_short(answer):>{width}}  {bar} {round(count, 1):g}"
+    elif scores := metadata.get("scores"):
+        yield "Scores: " + ", ".join(f"{score:.3f}" for score in sorted(scores, reverse=True))
+    elif probes := metadata.get("probes"):
+        yield "Probes: " + ", ".join(_short(answer or "?") for answer in probes)
+
+
+def _short(answer: object) -> str:
+    text = one_line(str(answer))
+    return text if len(text) <= _ANSWER_COLUMNS else text[: _ANSWER_COLUMNS - 3] + "..."

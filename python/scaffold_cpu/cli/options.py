@@ -1,0 +1,135 @@
+"""The options that subcommands share. Each `add_*` function has one that reads its options back."""
+
+import argparse
+import os
+import re
+import sys
+from typing import Any, TypeAlias
+
+from scaffold_cpu.scaffolding import CpuWorker, Strategy
+from scaffold_cpu.scaffolding.strategies import DEFAULT_SAMPLES, DEFAULT_SAMPLING, STRATEGY_NAMES
+
+Subparsers: TypeAlias = "argparse._SubParsersAction[Any]"
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+DEFAULT_MAX_TOKENS = 512
+
+
+def positive_int(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a whole number of at least 1, not {text!r}")
+    return int(text)
+
+
+def byte_size(text: str) -> int:
+    match = re.fullmatch(r"([0-9]+)(?:([KMG])(?:i?B)?)?", text, re.IGNORECASE)
+    if match is None:
+        raise argparse.ArgumentTypeError(f"must be a size such as 512M or 2G, not {text!r}")
+    return int(match[1]) << {"": 0, "K": 10, "M": 20, "G": 30}[(match[2] or "").upper()]
+
+
+def _option(
+    kind: Any, metavar: str, help: str, *aliases: str, **more: Any
+) -> tuple[tuple[str, ...], dict[str, Any]]:
+    return aliases, {"type": kind, "metavar": metavar, "help": help, **more}
+
+
+# By the name of the keyword that each option becomes.
+_ENGINE = {
+    "quantization": _option(str, "KIND", "auto (default), q8, q4 or none"),
+    "num_threads": _option(positive_int, "N", "default: the cores available", "--threads"),
+    "max_batch_size": _option(positive_int, "N", "most samples computed together"),
+    "max_num_tokens": _option(positive_int, "N", "most tokens computed in one step"),
+    "max_seq_len": _option(positive_int, "N", "longest prompt plus output"),
+    "kv_cache_bytes": _option(byte_size, "SIZE", "limit of the KV cache, such as 2G"),
+    "revision": _option(str, "REV", "branch, tag or commit of a Hub model"),
+    "tokenizer": _option(str, "MODEL", "use this tokenizer instead of the model's"),
+}
+_SAMPLING = {
+    "max_tokens": _option(positive_int, "N", f"for each sample (default: {DEFAULT_MAX_TOKENS})"),
+    "seed": _option(int, "N", "makes the run repeat exactly"),
+    "temperature": _option(float, "T", f"default: {DEFAULT_SAMPLING['temperature']}"),
+    "top_p": _option(float, "P", f"default: {DEFAULT_SAMPLING['top_p']}"),
+    "top_k": _option(int, "K", "sample among the K likeliest tokens"),
+    "min_p": _option(float, "P", "drop tokens less than P times as likely as the best"),
+    "repetition_penalty": _option(float, "X", "above 1 discourages repeats"),
+    "stop": _option(str, "TEXT", "end a sample at this text; may be repeated", action="append"),
+}
+
+
+def add_model_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--model", default=DEFAULT_MODEL, help="Hub id, folder or GGUF file (default: %(default)s)"
+    )
+
+
+def add_engine_options(parser: argparse.ArgumentParser) -> None:
+    group = _add_group(parser, "engine", _ENGINE)
+    group.add_argument(
+        "--no-prefix-caching",
+        dest="enable_prefix_caching",
+        action="store_false",
+        default=None,
+        help="compute every prompt in full",
+    )
+
+
+def engine_options(args: argparse.Namespace) -> dict[str, Any]:
+    """The keywords for `LLM` that were given."""
+    return _given(args, *_ENGINE, "enable_prefix_caching")
+
+
+def add_sampling_options(parser: argparse.ArgumentParser) -> None:
+    _add_group(parser, "sampling", _SAMPLING)
+
+
+def sampling_options(args: argparse.Namespace) -> dict[str, Any]:
+    """The fields of `SamplingParams` that were given."""
+    return _given(args, *_SAMPLING)
+
+
+def add_strategy_options(parser: argparse.ArgumentParser, *, default: str | None) -> None:
+    group = parser.add_argument_group("strategy")
+    group.add_argument(
+        "--strategy",
+        default=default,
+        metavar="NAME",
+        help=f"{', '.join(STRATEGY_NAMES)}, or your own module:factory (default: %(default)s)",
+    )
+    group.add_argument(
+        "--samples",
+        type=positive_int,
+        metavar="N",
+        help=f"how many samples to draw (default: {DEFAULT_SAMPLES}; for dynasor, 1)",
+    )
+
+
+def choose_strategy(
+    args: argparse.Namespace, sampling_params: dict[str, Any], **answer_hooks: Any
+) -> Strategy:
+    """Call this before loading the model, so that a mistake costs no wait."""
+    # `python -m` looks for modules in the current folder, but a console script does not.
+    if args.strategy not in STRATEGY_NAMES and os.getcwd() not in sys.path:
+        sys.path.insert(0, os.getcwd())
+    return Strategy(
+        args.strategy, sampling_params=sampling_params, samples=args.samples, **answer_hooks
+    )
+
+
+def load_worker(args: argparse.Namespace) -> CpuWorker:
+    """The model of `--model`. The token limit also covers tasks that a user's controller makes."""
+    limit = {"max_tokens": args.max_tokens or DEFAULT_MAX_TOKENS}
+    return CpuWorker(args.model, sampling_params=limit, **engine_options(args))
+
+
+def _add_group(
+    parser: argparse.ArgumentParser, title: str, options: dict[str, Any]
+) -> "argparse._ArgumentGroup":
+    group = parser.add_argument_group(title)
+    for name, (aliases, settings) in options.items():
+        group.add_argument("--" + name.replace("_", "-"), *aliases, **settings)
+    return group
+
+
+def _given(args: argparse.Namespace, *names: str) -> dict[str, Any]:
+    return {name: getattr(args, name) for name in names if getattr(args, name) is not None}

@@ -1,0 +1,107 @@
+"""Inference-time methods, with the interface of `tensorrt_llm.scaffolding`.
+
+A controller yields tasks, workers fill them in, and `ScaffoldingLlm` connects the two.
+"""
+
+from .answers import (
+    extract_answer,
+    extract_answer_from_boxed,
+    extract_answer_with_regex,
+    get_digit_majority_vote_result,
+)
+from .benchmark import ScaffoldingBenchRequest, async_scaffolding_benchmark
+from .controller import Controller, ParallelProcess
+from .controllers.beam import BeamSearchController
+from .controllers.best_of_n import BestOfNController
+from .controllers.deepconf import DeepConfController
+from .controllers.dynasor import DynasorController
+from .controllers.early_vote import EarlyVoteController
+from .controllers.native import NativeChatController, NativeGenerationController
+from .controllers.reward import ConfidenceController, NativeRewardController, PRMController
+from .controllers.vote import MajorityVoteController
+from .cpu_worker import CpuWorker
+from .forking import fork
+from .messages import (
+    AssistantMessage,
+    OpenAIToolDescription,
+    SystemMessage,
+    ToolMessage,
+    UserMessage,
+)
+from .result import AbortedError, ScaffoldingResult
+from .scaffolding_llm import ScaffoldingLlm
+from .scope import ExecutionScope, current_scope
+from .strategies import Strategy, chat_prompt
+from .task import (
+    ChatTask,
+    DropKVCacheTask,
+    GenerationTask,
+    MCPCallTask,
+    RewardTask,
+    ScaffoldingOutput,
+    StreamGenerationTask,
+    Task,
+    TaskStatus,
+    TokenizeTask,
+)
+from .task_collection import (
+    ChatTokenCounter,
+    GenerationTokenCounter,
+    TaskCollection,
+    TaskTimer,
+    with_task_collection,
+)
+from .worker import TaskError, Worker
+
+__all__ = [
+    "AbortedError",
+    "AssistantMessage",
+    "BeamSearchController",
+    "BestOfNController",
+    "ChatTask",
+    "ChatTokenCounter",
+    "ConfidenceController",
+    "Controller",
+    "CpuWorker",
+    "DeepConfController",
+    "DropKVCacheTask",
+    "DynasorController",
+    "EarlyVoteController",
+    "ExecutionScope",
+    "GenerationTask",
+    "GenerationTokenCounter",
+    "MCPCallTask",
+    "MajorityVoteController",
+    "NativeChatController",
+    "NativeGenerationController",
+    "NativeRewardController",
+    "OpenAIToolDescription",
+    "PRMController",
+    "ParallelProcess",
+    "RewardTask",
+    "ScaffoldingBenchRequest",
+    "ScaffoldingLlm",
+    "ScaffoldingOutput",
+    "ScaffoldingResult",
+    "Strategy",
+    "StreamGenerationTask",
+    "SystemMessage",
+    "Task",
+    "TaskCollection",
+    "TaskError",
+    "TaskStatus",
+    "TaskTimer",
+    "TokenizeTask",
+    "ToolMessage",
+    "UserMessage",
+    "Worker",
+    "async_scaffolding_benchmark",
+    "chat_prompt",
+    "current_scope",
+    "extract_answer",
+    "extract_answer_from_boxed",
+    "extract_answer_with_regex",
+    "fork",
+    "get_digit_majority_vote_result",
+    "with_task_collection",
+]

@@ -1,0 +1,106 @@
+"""Finding the final answer in a model's text, and counting equal answers."""
+
+import operator
+import re
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+ExtractAnswer = Callable[[str], str | None]
+SameAnswer = Callable[[str, str], bool]
+
+_BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
+# An escaped brace is matched so that it can be skipped.
+_BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
+_NUMBER = re.compile(
+    r"""
+    (?P<minus>(?<![\w)\]}])[-\N{MINUS SIGN}]\\?\$?)?        # the "-" of "5-3" is no sign
+    (?P<digits>(?:[0-9]{1,3}(?:,[0-9]{3})+(?![0-9])|[0-9]+)(?:\.[0-9]+)?|(?<![\w.])\.[0-9]+)
+    (?P<denominator>/[0-9]+)?
+    """,
+    re.VERBOSE,
+)
+_LATEX_TEXT = re.compile(r"\\(?:text|textbf|mathrm|mathbf)\s*\{([^{}]*)\}")
+_LATEX_FRACTION = re.compile(r"\\[dt]?frac\{([0-9]+)\}\{([0-9]+)\}")
+_LATEX_DECORATION = re.compile(r"\\[,;! ]|\\?[$%]|\\(?:left|right)(?![a-z])")
+
+
+def extract_answer(text: str) -> str | None:
+    """The last boxed answer, or else the last number, or else the text; None if it is blank.
+
+    The answer is normalised, so that `$1,200.00` and `\\boxed{1200}` compare equal.
+    """
+    if boxed := _normalise_boxed(extract_answer_from_boxed(text) or ""):
+        return boxed
+    if numbers := list(_NUMBER.finditer(_LATEX_FRACTION.sub(r"\1/\2", text.replace("{,}", ",")))):
+        return _normalise_number(numbers[-1])
+    return " ".join(text.casefold().split()).strip(" .!") or None
+
+
+def extract_answer_from_boxed(string: str) -> str | None:
+    """The content of the last `\\boxed{...}`; None if there is none, or it is never closed."""
+    boxes = list(_BOX.finditer(string))
+    if not boxes:
+        return None
+    start, depth = boxes[-1].end(), 1
+    for brace in _BRACE.finditer(string, start):
+        depth += {"{": 1, "}": -1}.get(brace[0], 0)
+        if depth == 0:
+            return string[start : brace.start()]
+    return None
+
+
+def extract_answer_with_regex(
+    string: str, extract_regex: str = r"The final answer is (.+)$"
+) -> str | None:
+    """Group 1 of the first match, or None."""
+    match = re.search(extract_regex, string)
+    return match[1] if match else None
+
+
+def get_digit_majority_vote_result(results: Sequence[str]) -> tuple[int, str | None]:
+    """(index, answer) of the commonest all-digit boxed answer, or (0, None) if there is none."""
+    boxed = (extract_answer_from_boxed(result) or "" for result in results)
+    groups = tally(answer if answer.isdigit() else None for answer in boxed)
+    return (groups[0].samples[0], groups[0].answer) if groups else (0, None)
+
+
+@dataclass
+class AnswerGroup:
+    answer: str
+    # The indices of the samples that gave it.
+    samples: list[int]
+    votes: float
+
+
+def tally(
+    answers: Iterable[str | None],
+    same_answer: SameAnswer = operator.eq,
+    weights: Sequence[float] | None = None,
+) -> list[AnswerGroup]:
+    """Group equal answers, most votes first and the earliest first among ties. None abstains."""
+    groups: list[AnswerGroup] = []
+    for index, answer in enumerate(answers):
+        if answer is None:
+            continue
+        group = next((group for group in groups if same_answer(group.answer, answer)), None)
+        if group is None:
+            groups.append(group := AnswerGroup(answer, [], 0))
+        group.samples.append(index)
+        group.votes += 1 if weights is None else weights[index]
+    return sorted(groups, key=lambda group: -group.votes)
+
+
+def _normalise_boxed(content: str) -> str:
+    content = _LATEX_TEXT.sub(r" \1 ", content).replace("{,}", ",")
+    content = _LATEX_DECORATION.sub("", _LATEX_FRACTION.sub(r" \1/\2", content))
+    content = " ".join(content.split()).replace("- ", "-").rstrip(".")
+    number = _NUMBER.fullmatch(content)
+    return _normalise_number(number) if number else content
+
+
+def _normalise_number(number: re.Match[str]) -> str:
+    # As text: a float would round long numbers, and `int` refuses very long ones.
+    whole, _, decimals = number["digits"].replace(",", "").partition(".")
+    digits = f"{whole.lstrip('0') or '0'}.{decimals.rstrip('0')}".rstrip(".")
+    sign = "-" if number["minus"] and digits != "0" else ""
+    return sign + digits + (number["denominator"] or "")

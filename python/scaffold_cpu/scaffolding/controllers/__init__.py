@@ -1,0 +1,1 @@
+"""The inference-time methods, one to a module."""

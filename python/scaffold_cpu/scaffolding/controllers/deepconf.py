@@ -1,0 +1,109 @@
+"""DeepConf (Fu et al., 2025, "Deep Think with Confidence"), in its online form."""
+
+import heapq
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from .. import answers
+from ..answers import AnswerGroup
+from ..controller import Controller, Steps, require_positive
+from ..forking import fork
+from ..task import GenerationTask, StreamGenerationTask, is_open_stream
+from .streams import as_streams, cancel
+from .vote import MajorityVoteController
+
+_TOP_LOGPROBS = 20
+_STEP_TOKENS = 8
+
+
+class DeepConfController(MajorityVoteController):
+    """A vote weighted by confidence, which drops a sample as soon as it loses confidence.
+
+    A sample's confidence is that of its worst `window` tokens. The first `warmup` samples (half,
+    by default) run to the end, and the most confident share `keep` of them sets the bar. If the
+    leader then has the share `consensus` of the weight, the vote is over. Otherwise the other
+    samples run, and each is cancelled once it falls below the bar.
+    """
+
+    def __init__(
+        self,
+        generation_controller: Controller,
+        default_sample_num: int = 8,
+        *,
+        warmup: int | None = None,
+        window: int = 32,
+        keep: float = 0.9,
+        consensus: float = 0.95,
+        **answer_hooks: Any,
+    ) -> None:
+        super().__init__(generation_controller, default_sample_num, **answer_hooks)
+        require_positive(window=window, warmup=1 if warmup is None else warmup)
+        for name, share in (("keep", keep), ("consensus", consensus)):
+            if not 0 < share <= 1:
+                raise ValueError(f"{name} must be above 0 and at most 1, not {share!r}")
+        self.warmup = warmup
+        self.window = window
+        self.keep = keep
+        self.consensus = consensus
+
+    def _sample(self, candidates: list[list[Any]], kwargs: dict[str, Any]) -> Steps:
+        samples = as_streams(candidates, _STEP_TOKENS)
+        for sample in samples:
+            sample.num_logprobs = _TOP_LOGPROBS
+        warmup = self.warmup or (len(samples) + 1) // 2
+
+        yield from self._run(samples[:warmup], kwargs, first_branch=0, bar=0.0)
+        bar = float(np.quantile([self._confidence(s) for s in samples[:warmup]], 1 - self.keep))
+        voters = self._above(bar, samples[:warmup])
+        if not self._agree(voters):
+            yield from self._run(samples[warmup:], kwargs, first_branch=warmup, bar=bar)
+            voters += self._above(bar, samples[warmup:])
+        candidates[:] = [[sample] for sample in voters]
+
+    def _run(
+        self,
+        samples: list[StreamGenerationTask],
+        kwargs: dict[str, Any],
+        first_branch: int,
+        bar: float,
+    ) -> Steps:
+        branches = [[sample] for sample in samples]
+        yield fork(self.generation_controller, branches, kwargs=kwargs, first_branch=first_branch)
+        while running := [sample for sample in samples if is_open_stream(sample)]:
+            # Until it fills a window, a sample may still recover.
+            judged = [sample for sample in running if len(sample.logprobs or ()) >= self.window]
+            yield from cancel(sample for sample in judged if self._confidence(sample) < bar)
+            yield [sample for sample in running if is_open_stream(sample)]
+
+    def _above(self, bar: float, samples: list[StreamGenerationTask]) -> list[StreamGenerationTask]:
+        return [sample for sample in samples if self._confidence(sample) >= bar]
+
+    def _agree(self, voters: Sequence[GenerationTask]) -> bool:
+        weights = [group.votes for group in self._tally(voters)]
+        # One sample always agrees with itself.
+        return len(voters) > 1 and bool(weights) and weights[0] >= self.consensus * sum(weights)
+
+    def _tally(self, samples: Sequence[GenerationTask]) -> list[AnswerGroup]:
+        weights = [self._confidence(sample) for sample in samples]
+        return answers.tally(map(self._answer_of, samples), self.same_answer, weights)
+
+    def _confidence(self, sample: GenerationTask) -> float:
+        """The lowest mean confidence of `window` tokens in a row."""
+        if sample.logprobs is None:
+            raise ValueError("DeepConf needs a worker that reports logprobs")
+        # Kept on the sample, so that each token is looked at once.
+        by_token: list[float] = vars(sample).setdefault("token_confidence", [])
+        by_token.extend(map(token_confidence, sample.logprobs[len(by_token) :]))
+        if not by_token:
+            return 0.0
+        window = min(self.window, len(by_token))
+        return float(np.convolve(by_token, np.ones(window), "valid").min()) / window
+
+
+def token_confidence(alternatives: dict[Any, Any]) -> float:
+    """Minus the mean of the top logprobs: a model that is sure leaves little for the rest."""
+    # The sampled token is listed even when it is not among the top ones.
+    top: list[float] = heapq.nlargest(_TOP_LOGPROBS, (a.logprob for a in alternatives.values()))
+    return -sum(top) / len(top)

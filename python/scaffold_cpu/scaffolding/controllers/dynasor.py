@@ -1,0 +1,102 @@
+"""Dynasor (Fu et al., 2024, "Efficiently Serving LLM Reasoning Programs with Certaindex")."""
+
+import copy
+import operator
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from scaffold_cpu import RequestError
+
+from ..answers import SameAnswer, extract_answer, extract_answer_from_boxed
+from ..controller import Controller, Steps, require_positive
+from ..sampling import prompt_token_ids
+from ..task import GenerationTask, StreamGenerationTask, adopt_output, is_open_stream
+from .streams import as_streams, cancel
+
+_PROBE = "\n\nSo the final answer is \\boxed{"
+_PROBE_TOKENS = 20
+_HESITATION = re.compile(r"\b(?:wait|hmm+|but|maybe|hold on)\b", re.IGNORECASE)
+
+
+class DynasorController(Controller):
+    """Stops one chain of reasoning once its answer has settled.
+
+    Every `chunk_size` tokens, a side branch makes the model state its answer so far. When the
+    last `certainty_threshold` of these probes agree, the chain is cancelled and ends with that
+    answer. The result's metadata has `probes`, the answers in order, and `stopped_early`.
+    """
+
+    _inner = ("generation_controller",)
+    _shared = ("tokenizer", "same_answer")
+
+    def __init__(
+        self,
+        generation_controller: Controller,
+        tokenizer: Any,
+        *,
+        certainty_threshold: int = 3,
+        chunk_size: int = 32,
+        same_answer: SameAnswer = operator.eq,
+    ) -> None:
+        super().__init__()
+        require_positive(certainty_threshold=certainty_threshold, chunk_size=chunk_size)
+        self.generation_controller = generation_controller
+        self.tokenizer = tokenizer
+        self.certainty_threshold = certainty_threshold
+        self.chunk_size = chunk_size
+        self.same_answer = same_answer
+
+    def process(self, tasks: Sequence[GenerationTask], **kwargs: Any) -> Steps:
+        (chain,) = as_streams([copy.deepcopy(tasks)], self.chunk_size)
+        prompt_ids = prompt_token_ids(chain, self.tokenizer)
+        yield from self.generation_controller.process([chain], **kwargs)
+
+        probes: list[str | None] = []
+        while is_open_stream(chain):
+            # Ids, not text: tokenised again, the chain might differ and miss the cache.
+            probe = GenerationTask(
+                worker_tag=chain.worker_tag,
+                input_tokens=prompt_ids + (chain.output_tokens or []) + self._encode(_PROBE),
+                max_tokens=_PROBE_TOKENS,
+                temperature=0.0,
+                stop=["\n"],
+            )
+            try:
+                yield [probe]
+            except RequestError:
+                # The context has no room left for a probe, so the chain is about to end anyway.
+                probe.output_str = ""
+            boxed = _boxed_answer(probe.output_str or "")
+            probes.append(boxed and extract_answer(f"\\boxed{{{boxed}}}"))
+            if self._settled(probes):
+                yield from cancel([chain])
+                self._conclude(chain, f"{_PROBE}{boxed}}}")
+            else:
+                yield [chain]
+
+        adopt_output(tasks[0], chain)
+        tasks[0].customized_result_fields.update(probes=probes, stopped_early=chain.cancel_flag)
+
+    def _settled(self, probes: list[str | None]) -> bool:
+        recent = [answer for answer in probes[-self.certainty_threshold :] if answer]
+        return len(recent) == self.certainty_threshold and all(
+            self.same_answer(recent[0], answer) for answer in recent[1:]
+        )
+
+    def _conclude(self, chain: StreamGenerationTask, ending: str) -> None:
+        chain.output_str = (chain.output_str or "") + ending
+        chain.output_tokens = (chain.output_tokens or []) + self._encode(ending)
+        chain.finish_reason = "stop"
+        # The ending was not sampled, so scores that cover every token do not exist.
+        chain.logprobs = chain.cumulative_logprob = None
+
+    def _encode(self, text: str) -> list[int]:
+        return list(self.tokenizer.encode(text, add_special_tokens=False))
+
+
+def _boxed_answer(reply: str) -> str | None:
+    """What a probe put in the box, unless it left the box open or went on to doubt it."""
+    if _HESITATION.search(reply):
+        return None
+    return (extract_answer_from_boxed(_PROBE + reply) or "").strip() or None

@@ -1,0 +1,37 @@
+"""A vote that stops as soon as its result is certain."""
+
+from typing import Any
+
+from ..controller import Steps
+from ..forking import fork
+from ..task import StreamGenerationTask, is_open_stream
+from .streams import as_streams, cancel
+from .vote import MajorityVoteController
+
+# Samples are compared this often. A shorter step cancels sooner and wakes the loop more.
+_STEP_TOKENS = 8
+
+
+class EarlyVoteController(MajorityVoteController):
+    """Cancels the unfinished samples once they could not change the winner, even all together.
+
+    So the answer is always that of a full vote on the same samples.
+    """
+
+    def _sample(self, candidates: list[list[Any]], kwargs: dict[str, Any]) -> Steps:
+        samples = as_streams(candidates, _STEP_TOKENS)
+        yield fork(self.generation_controller, [[sample] for sample in samples], kwargs=kwargs)
+
+        finished: list[StreamGenerationTask] = []
+        while running := [sample for sample in samples if is_open_stream(sample)]:
+            if len(finished) + len(running) < len(samples):
+                finished = [sample for sample in samples if not is_open_stream(sample)]
+                if self._lead(finished) > len(running):
+                    yield from cancel(running)
+                    break
+            yield running
+        candidates[:] = [[sample] for sample in samples if not sample.cancel_flag]
+
+    def _lead(self, finished: list[StreamGenerationTask]) -> float:
+        first, second, *_ = [group.votes for group in self._tally(finished)] + [0, 0]
+        return first - second

@@ -1,0 +1,29 @@
+"""Helpers for controllers that watch their samples grow."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from ..controller import Steps
+from ..task import ChatTask, GenerationTask, StreamGenerationTask, is_open_stream
+
+
+def only_task(tasks: Sequence[GenerationTask]) -> GenerationTask:
+    if len(tasks) != 1:
+        raise ValueError(f"this controller takes one task at a time, not {len(tasks)}")
+    return tasks[0]
+
+
+def as_streams(candidates: Iterable[Sequence[Any]], step: int) -> list[StreamGenerationTask]:
+    """A stream task for each one-task candidate."""
+    tasks = [only_task(tasks) for tasks in candidates]
+    if any(isinstance(task, ChatTask) for task in tasks):
+        raise ValueError("a ChatTask cannot be stepped: render its messages as a prompt")
+    return [StreamGenerationTask.create_from_generation_task(task, step) for task in tasks]
+
+
+def cancel(streams: Iterable[StreamGenerationTask]) -> Steps:
+    """Stop those of the streams that are still running."""
+    if running := [stream for stream in streams if is_open_stream(stream)]:
+        for stream in running:
+            stream.cancel_flag = True
+        yield running

@@ -1,0 +1,78 @@
+"""Self-consistency: sample several times and take the commonest answer."""
+
+import copy
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+from .. import answers
+from ..answers import AnswerGroup, ExtractAnswer, SameAnswer
+from ..controller import Controller, Steps, require_positive
+from ..forking import fork
+from ..task import GenerationTask, adopt_output
+
+
+class MajorityVoteController(Controller):
+    """Outputs the first sample that has the winning answer. The earliest answer wins a tie.
+
+    `extract_answer` gives a text's answer, or None to abstain; `same_answer` compares two.
+    The result's metadata has `answer`, `votes` as (answer, votes) pairs, and `samples`.
+    """
+
+    _inner = ("generation_controller",)
+    _shared = ("extract_answer", "same_answer")
+
+    def __init__(
+        self,
+        generation_controller: Controller,
+        default_sample_num: int = 1,
+        *,
+        extract_answer: ExtractAnswer = answers.extract_answer,
+        same_answer: SameAnswer = operator.eq,
+    ) -> None:
+        super().__init__()
+        require_positive(default_sample_num=default_sample_num)
+        self.generation_controller = generation_controller
+        self.default_sample_num = default_sample_num
+        self.extract_answer = extract_answer
+        self.same_answer = same_answer
+
+    def process(
+        self,
+        tasks: Sequence[GenerationTask],
+        sample_num: int | None = None,
+        generation_kwargs: dict[str, Any] | None = None,
+        majority_vote_kwargs: dict[str, Any] | None = None,
+        **kwargs: Any,
+    ) -> Steps:
+        sample_num = self.default_sample_num if sample_num is None else sample_num
+        require_positive(sample_num=sample_num)
+        candidates = [copy.deepcopy(list(tasks)) for _ in range(sample_num)]
+        yield from self._sample(candidates, kwargs | (generation_kwargs or {}))
+
+        index, answer = self.majority_vote(candidates, **majority_vote_kwargs or {})
+        for task, winner in zip(tasks, candidates[index], strict=True):
+            adopt_output(task, winner)
+        tasks[0].customized_result_fields.update(answer=answer, samples=sample_num)
+
+    def majority_vote(
+        self, candidates_tasks: Sequence[Sequence[GenerationTask]], **kwargs: Any
+    ) -> tuple[int, str | None]:
+        """(index of the winning sample, its answer), or (0, None) if every sample abstains."""
+        samples = [tasks[0] for tasks in candidates_tasks]
+        groups = self._tally(samples)
+        index, answer = (groups[0].samples[0], groups[0].answer) if groups else (0, None)
+        samples[index].customized_result_fields["votes"] = [(g.answer, g.votes) for g in groups]
+        return index, answer
+
+    def _sample(self, candidates: list[list[Any]], kwargs: dict[str, Any]) -> Steps:
+        """Generate for the candidates. An override may remove those that are not to vote."""
+        yield fork(self.generation_controller, candidates, kwargs=kwargs)
+
+    def _tally(self, samples: Sequence[GenerationTask]) -> list[AnswerGroup]:
+        return answers.tally(map(self._answer_of, samples), self.same_answer)
+
+    def _answer_of(self, sample: GenerationTask) -> str | None:
+        if sample.output_str is None:
+            raise ValueError("a sample has no output_str to vote with; is skip_detokenizer set?")
+        return self.extract_answer(sample.output_str) if sample.output_str.strip() else None

@@ -1,0 +1,177 @@
+"""`CpuWorker`: runs tasks on a local model."""
+
+import asyncio
+import logging
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from scaffold_cpu import LLM, GenerationResult, RequestError, SamplingParams, Tokenizer
+
+from . import upstream
+from .generation import Generation
+from .messages import AssistantMessage, as_dict
+from .sampling import known_settings, prompt_of, require_one_sample, sampling_settings
+from .scope import current_scope
+from .seeds import derive_seed
+from .task import (
+    ChatTask,
+    DropKVCacheTask,
+    GenerationTask,
+    RewardTask,
+    StreamGenerationTask,
+    TaskStatus,
+    TokenizeTask,
+    message_dicts,
+)
+from .worker import Worker
+
+_log = logging.getLogger(__name__)
+
+# Shorter texts take less time to tokenise than a trip to another thread.
+_LONG_TEXT_CHARACTERS = 4096
+_GPU_OPTIONS = (
+    "backend",
+    "kv_cache_free_gpu_memory_fraction",
+    "disable_overlap_scheduler",
+    "scheduler_config",
+)
+
+
+class CpuWorker(Worker):
+    """Serves a generator or a reward model, from any event loop.
+
+    `model` is an `LLM`, which the worker leaves running, or anything that `LLM` takes, with its
+    `options`. `sampling_params` supplies whatever a task leaves at its default.
+    """
+
+    def __init__(
+        self,
+        model: LLM | str | os.PathLike[str],
+        *,
+        sampling_params: SamplingParams | Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> None:
+        if not isinstance(sampling_params, SamplingParams):
+            settings = known_settings(sampling_params or {}, "sampling_params")
+            sampling_params = SamplingParams(**settings)
+        self.sampling_params = sampling_params
+        self.own_llm = not isinstance(model, LLM)
+        if options and not self.own_llm:
+            raise RequestError(
+                f"{', '.join(options)} cannot apply to an LLM that is loaded already"
+            )
+        self.llm = model if isinstance(model, LLM) else LLM(model, **options)
+        self.tokenizer: Tokenizer = self.llm.tokenizer
+
+    @classmethod
+    def init_with_new_llm(
+        cls, model_dir: str | os.PathLike[str], backend: str | None = None, **options: Any
+    ) -> "CpuWorker":
+        """Upstream's constructor. Its GPU options are accepted and logged."""
+        options["backend"] = backend
+        for name in _GPU_OPTIONS:
+            if (value := options.pop(name, None)) is not None:
+                _log.info("%s=%r has no effect on a CPU", name, value)
+        return cls(model_dir, **options)
+
+    def convert_task_params(self, task: GenerationTask) -> SamplingParams:
+        """The task's sampling settings, laid over the worker's."""
+        settings = sampling_settings(task)
+        if "seed" not in settings and (scope := current_scope.get()):
+            # A controller that forks cannot see this seed, so it is varied for it here.
+            settings["seed"] = derive_seed(self.sampling_params.seed, scope.branch_path)
+        params = replace(self.sampling_params, **settings)
+        require_one_sample(params.n)
+        return params
+
+    def shutdown(self) -> None:
+        if self.own_llm:
+            self.llm.shutdown()
+
+    async def _generate(self, task: GenerationTask) -> TaskStatus:
+        if self.llm.model_info.num_labels is not None:
+            return await self._score(task)
+        await Generation(await self._submit(task)).finish(task)
+        return TaskStatus.SUCCESS
+
+    async def _step_stream(self, task: StreamGenerationTask) -> TaskStatus:
+        if task.end_flag:
+            return TaskStatus.SUCCESS
+        if task.cancel_flag:
+            task.end_flag = True
+            if task.request_handle is not None:
+                await task.request_handle.cancel(task)
+            return TaskStatus.SUCCESS
+        if not isinstance(task.streaming_step, int) or task.streaming_step < 0:
+            raise RequestError(f"streaming_step must be 0 or more, not {task.streaming_step!r}")
+        if task.request_handle is None:
+            task.request_handle = Generation(await self._submit(task))
+        try:
+            await task.request_handle.advance(task, task.streaming_step)
+        finally:
+            task.end_flag = task.request_handle.finished
+        return TaskStatus.SUCCESS
+
+    async def _chat(self, task: ChatTask) -> TaskStatus:
+        tools = [as_dict(tool) for tool in task.tools] if task.tools else None
+        result = await asyncio.to_thread(
+            self.llm.chat_async,
+            message_dicts(task.messages),
+            self.convert_task_params(task),
+            tools=tools,
+            streaming=True,
+        )
+        await Generation(result).finish(task)
+        output = result.outputs[0]
+        reply = upstream.counterpart(task, AssistantMessage)(output.text)
+        reply.finish_reason = output.finish_reason
+        task.messages.append(reply)
+        task.prompt_tokens_num = len(result.prompt_token_ids)
+        task.completion_tokens_num = len(output.token_ids)
+        return TaskStatus.SUCCESS
+
+    async def _score(self, task: Any) -> TaskStatus:
+        """Run a reward model over the task's input and output, which stay as they are."""
+        if self.llm.model_info.num_labels is None:
+            raise RequestError("a RewardTask needs a reward model, but this one is a generator")
+        prompt = prompt_of(task)
+        if answer := getattr(task, "output_str", None):
+            if task.input_str is None:
+                raise RequestError("scoring needs input_str: models do not share token ids")
+            prompt = task.input_str + answer
+        params = SamplingParams(max_tokens=1, return_context_logits=True)
+        result = await self.llm.generate_async(await self._encode(prompt), params)
+        task.context_logits = upstream.logits_for(task, result.context_logits)
+        return TaskStatus.SUCCESS
+
+    async def _tokenize(self, task: TokenizeTask) -> TaskStatus:
+        text = task.content or ""
+        token_ids = await asyncio.to_thread(self.tokenizer.encode, text, add_special_tokens=False)
+        task.token_count = len(token_ids)
+        return TaskStatus.SUCCESS
+
+    async def _drop_kv_cache(self, task: DropKVCacheTask) -> TaskStatus:
+        # Pages that no request holds are already the first to be reused.
+        return TaskStatus.SUCCESS
+
+    async def _submit(self, task: GenerationTask) -> GenerationResult:
+        params = self.convert_task_params(task)
+        return self.llm.generate_async(await self._encode(prompt_of(task)), params, streaming=True)
+
+    async def _encode(self, prompt: str | list[int]) -> list[int]:
+        if not isinstance(prompt, str):
+            return prompt
+        if len(prompt) < _LONG_TEXT_CHARACTERS:
+            return self.tokenizer.encode(prompt)
+        return await asyncio.to_thread(self.tokenizer.encode, prompt)
+
+    task_handlers = {
+        GenerationTask: _generate,
+        StreamGenerationTask: _step_stream,
+        ChatTask: _chat,
+        RewardTask: _score,
+        TokenizeTask: _tokenize,
+        DropKVCacheTask: _drop_kv_cache,
+    }

@@ -1,0 +1,83 @@
+"""Reads a task's prompt and sampling settings, in the terms of `SamplingParams`."""
+
+from collections.abc import Mapping
+from dataclasses import fields
+from typing import Any
+
+from scaffold_cpu import RequestError, SamplingParams
+
+from .task import Task, is_set
+
+SAMPLING_FIELDS = frozenset(field.name for field in fields(SamplingParams))
+
+_SAME_NAME = (
+    "max_tokens",
+    "min_tokens",
+    "temperature",
+    "top_k",
+    "top_p",
+    "frequency_penalty",
+    "presence_penalty",
+    "logit_bias",
+    "seed",
+    "stop",
+    "ignore_eos",
+    "return_context_logits",
+    "n",
+)
+
+
+def prompt_of(task: Any) -> str | list[int]:
+    """Text wins over ids, because controllers reuse a task by giving it a new `input_str`."""
+    text, token_ids = getattr(task, "input_str", None), getattr(task, "input_tokens", None)
+    if getattr(task, "skip_tokenizer", False):
+        if token_ids is None:
+            raise RequestError("a task with skip_tokenizer needs input_tokens")
+    elif text is not None:
+        if not isinstance(text, str):
+            raise RequestError(f"input_str must be a string, not {type(text).__name__}")
+        return text
+    elif token_ids is None:
+        raise RequestError("a task needs input_str or input_tokens")
+    return list(token_ids)
+
+
+def prompt_token_ids(task: Task, tokenizer: Any) -> list[int]:
+    prompt = prompt_of(task)
+    return list(tokenizer.encode(prompt)) if isinstance(prompt, str) else prompt
+
+
+def sampling_settings(task: Any) -> dict[str, Any]:
+    """The `SamplingParams` fields that the task sets. One that cannot be honoured is an error."""
+    if is_set(task, "suffix"):
+        raise RequestError("suffix is not supported: text is only continued, never filled in")
+    if is_set(task, "best_of") and task.best_of != 1:
+        raise RequestError("best_of is not supported: use BestOfNController")
+
+    settings = {name: getattr(task, name) for name in _SAME_NAME if is_set(task, name)}
+    if is_set(task, "num_logprobs"):
+        settings["logprobs"] = task.num_logprobs
+    if is_set(task, "echo"):
+        settings["exclude_input_from_output"] = False
+    custom = getattr(task, "custom_sampling_params", None) or {}
+    settings |= known_settings(custom, "custom_sampling_params")
+
+    if isinstance(bias := settings.get("logit_bias"), Mapping):
+        # Tasks follow OpenAI's JSON, where a token id is written as a string.
+        settings["logit_bias"] = {
+            int(key) if isinstance(key, str) and key.isdecimal() else key: value
+            for key, value in bias.items()
+        }
+    return settings
+
+
+def known_settings(settings: Mapping[str, Any], where: str) -> dict[str, Any]:
+    """A copy of `settings`, which must be fields of `SamplingParams` that fit in a task."""
+    if unknown := [name for name in settings if name not in SAMPLING_FIELDS]:
+        raise RequestError(f"{where} has {unknown[0]!r}, which is no field of SamplingParams")
+    return dict(settings)
+
+
+def require_one_sample(n: int | None) -> None:
+    if n not in (1, None):
+        raise RequestError(f"n must be 1, not {n!r}: a task holds one sample, so fork for more")

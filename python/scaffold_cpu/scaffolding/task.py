@@ -1,0 +1,249 @@
+"""Tasks: the plain data that controllers yield and workers fill in."""
+
+import copy
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass, field, fields
+from enum import Enum
+from typing import Any
+
+from .messages import SystemMessage, UserMessage, as_dict
+
+Prompt = str | Sequence[int]
+
+
+class TaskStatus(Enum):
+    SUCCESS = "success"
+    WORKER_NOT_SUPPORTED = "worker_not_supported"
+    # Upstream's spelling comes first, so that it is the member's name there and here.
+    WORKER_EXECEPTION = "worker_exception"
+    WORKER_EXCEPTION = "worker_exception"
+
+
+@dataclass
+class ScaffoldingOutput:
+    text: str
+    token_ids: list[int]
+    metadata: dict[str, Any] | None = None
+    finish_reason: str | None = None
+
+
+@dataclass
+class Task:
+    # The key of the worker that runs this task, in the map given to `ScaffoldingLlm`.
+    worker_tag: Hashable = None
+    # If set, the worker appends the output so far to the list as it goes.
+    streaming_output_flag: bool = False
+    streaming_output_list: list[ScaffoldingOutput] = field(default_factory=list)
+    custom_input_params: dict[str, Any] | None = None
+    custom_output_params: dict[str, Any] | None = None
+
+
+@dataclass
+class GenerationTask(Task):
+    """A prompt to continue. A sampling field left at its default yields to the worker's."""
+
+    input_str: str | None = None
+    # Used if there is no `input_str`, or if `skip_tokenizer` is set.
+    input_tokens: list[int] | None = None
+    skip_tokenizer: bool = False
+    skip_detokenizer: bool = False
+
+    max_tokens: int | None = None
+    min_tokens: int | None = None
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    logit_bias: dict[str, float] | None = None
+    seed: int | None = None
+    stop: str | list[str] = field(default_factory=list)
+    ignore_eos: bool = False
+    echo: bool = False
+    num_logprobs: int | None = None
+    return_context_logits: bool = False
+    n: int = 1
+    best_of: int | None = None
+    suffix: str | None = None
+    user: str | None = None
+    # Any `SamplingParams` fields. They override the fields above and the worker's defaults.
+    custom_sampling_params: dict[str, Any] | None = None
+
+    output_str: str | None = None
+    output_tokens: list[int] | None = None
+    finish_reason: str | None = None
+    stop_reason: str | int | None = None
+    # For each output token, a dict from token id to an object with `logprob` and `rank`.
+    logprobs: list[dict[Any, Any]] | None = None
+    cumulative_logprob: float | None = None
+    context_logits: Any = None
+    customized_result_fields: dict[str, Any] = field(default_factory=dict)
+    # A running total over every use of this object, with tokens that a cancel threw away.
+    generated_tokens: int = 0
+
+    @staticmethod
+    def create_from_prompt(prompt: Prompt) -> "GenerationTask":
+        if isinstance(prompt, str):
+            return GenerationTask(input_str=prompt)
+        return GenerationTask(input_tokens=list(prompt))
+
+    def create_scaffolding_output(self) -> ScaffoldingOutput:
+        return ScaffoldingOutput(
+            self.output_str or "",
+            list(self.output_tokens or ()),
+            dict(self.customized_result_fields) or None,
+            self.finish_reason,
+        )
+
+
+@dataclass
+class StreamGenerationTask(GenerationTask):
+    """A generation that runs in the background. Yield it again to see more of it."""
+
+    # How many more tokens each yield shows. 0 shows whatever exists, without waiting.
+    streaming_step: int = 1
+    cancel_flag: bool = False
+    request_handle: Any = None
+    end_flag: bool = False
+
+    @staticmethod
+    def create_from_generation_task(
+        task: GenerationTask, streaming_step: int
+    ) -> "StreamGenerationTask":
+        stream = StreamGenerationTask()
+        vars(stream).update(vars(task))
+        stream.streaming_step = streaming_step
+        stream.cancel_flag = stream.end_flag = False
+        stream.request_handle = None
+        return stream
+
+
+@dataclass
+class ChatTask(StreamGenerationTask):
+    """A conversation. Each yield appends one whole reply to `messages`."""
+
+    # `RoleMessage` objects or dicts.
+    messages: list[Any] = field(default_factory=list)
+    # `OpenAIToolDescription` objects or dicts.
+    tools: list[Any] | None = None
+    # Workers here always count. The flag is for upstream's, which count only on request.
+    enable_token_counting: bool = False
+    prompt_tokens_num: int = 0
+    completion_tokens_num: int = 0
+    reasoning_tokens_num: int = 0
+    sub_request_markers: list[Any] = field(default_factory=list)
+    unique_id: Any = None
+
+    @staticmethod
+    def create_from_prompt(  # type: ignore[override]
+        user_prompt: str | None,
+        system_prompts: Iterable[Any] | str | None = None,
+        tools: list[Any] | None = None,
+    ) -> "ChatTask":
+        prompts = [system_prompts] if isinstance(system_prompts, str) else system_prompts or ()
+        messages = [SystemMessage(item) if isinstance(item, str) else item for item in prompts]
+        if user_prompt is not None:
+            messages.append(UserMessage(user_prompt))
+        return ChatTask(messages=messages, tools=tools)
+
+    @staticmethod
+    def create_from_messages(messages: Iterable[Any], tools: list[Any] | None = None) -> "ChatTask":
+        return ChatTask(messages=list(messages), tools=tools)
+
+    def add_message(self, message: Any) -> None:
+        self.messages.append(message)
+
+    def add_messages(self, messages: Iterable[Any]) -> None:
+        self.messages.extend(messages)
+
+    def messages_to_dict_content(self, start_index: int = 0) -> list[dict[str, Any]]:
+        return message_dicts(self.messages[start_index:])
+
+    def last_assistant_content(self) -> str | None:
+        replies = [item for item in map(as_dict, self.messages) if item["role"] == "assistant"]
+        return replies[-1].get("content") if replies else None
+
+
+@dataclass
+class RewardTask(Task):
+    """A text for a reward model, which gives one row of `context_logits` per token."""
+
+    input_str: str | None = None
+    input_tokens: list[int] | None = None
+    context_logits: Any = None
+
+
+@dataclass
+class TokenizeTask(Task):
+    """Asks how many tokens `content` has."""
+
+    content: str | None = None
+    event: Any = None
+    token_count: int | None = None
+    tokenize_error: str | None = None
+
+
+@dataclass
+class MCPCallTask(Task):
+    """A tool call, for a worker that has the tool."""
+
+    tool_call_id: str | None = None
+    tool_name: str | None = None
+    args: Any = None
+    result_str: str | None = None
+    result_stdout: str | None = None
+    result_stderr: str | None = None
+
+
+class DropKVCacheTask(Task):
+    """A hint that a conversation is over. Workers may ignore it."""
+
+    def __init__(self, chat_task: ChatTask, worker_tag: Hashable) -> None:
+        super().__init__(worker_tag=worker_tag)
+        self.chat_task = chat_task
+        self.messages_to_retain: list[Any] = []
+
+
+OUTPUT_FIELDS = (
+    "output_str",
+    "output_tokens",
+    "finish_reason",
+    "stop_reason",
+    "logprobs",
+    "cumulative_logprob",
+    "context_logits",
+)
+
+_BLANK = GenerationTask()
+SETTING_FIELDS = frozenset(
+    {item.name for item in fields(GenerationTask)}
+    - {*OUTPUT_FIELDS, "customized_result_fields", "generated_tokens"}
+)
+
+
+def is_set(task: Task, name: str) -> bool:
+    """Whether a `GenerationTask` field is present and differs from its default."""
+    value = getattr(task, name, None)
+    return value is not None and bool(value != getattr(_BLANK, name))
+
+
+def is_open_stream(task: Task) -> bool:
+    """Whether a worker is still generating for this task in the background."""
+    return getattr(task, "request_handle", None) is not None and not getattr(task, "end_flag", True)
+
+
+def adopt_output(task: GenerationTask, source: GenerationTask) -> None:
+    """Make the output of `source` the answer to `task`."""
+    for name in OUTPUT_FIELDS:
+        setattr(task, name, getattr(source, name))
+    task.customized_result_fields = task.customized_result_fields | source.customized_result_fields
+    if isinstance(task, ChatTask) and isinstance(source, ChatTask):
+        task.messages = copy.copy(source.messages)
+        task.prompt_tokens_num = source.prompt_tokens_num
+        task.completion_tokens_num = source.completion_tokens_num
+
+
+def message_dicts(messages: Iterable[Any]) -> list[dict[str, Any]]:
+    """The messages that say something, as dicts."""
+    dicts = map(as_dict, messages)
+    return [item for item in dicts if item.get("content") is not None or item.get("tool_calls")]
