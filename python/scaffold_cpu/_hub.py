@@ -92,7 +92,7 @@ class _Repository:
 
     def download(self) -> Path:
         try:
-            info = self._hub.model_info(
+            info = self._hub.HfApi().model_info(
                 self._repo, revision=self._revision, timeout=_LISTING_TIMEOUT_SECONDS
             )
             files = [sibling.rfilename for sibling in info.siblings or []]

@@ -1,0 +1,165 @@
+"""Abandoned requests stop, and failures reach whoever is waiting."""
+
+import asyncio
+import contextlib
+import dataclasses
+import gc
+import threading
+import weakref
+
+import numpy as np
+import pytest
+from scaffold_cpu import LLM, EngineError
+from support.checkpoints import random_weights
+from support.sampling import ENDLESS, exactly, random_prompt
+from support.waiting import HANG_SECONDS, wait_until, wait_until_idle
+
+
+async def read_all(stream):
+    async for _ in stream:
+        pass
+
+
+async def cancel_soon(coroutine):
+    task = asyncio.create_task(coroutine)
+    await asyncio.sleep(0)
+    task.cancel()
+    with pytest.raises(asyncio.CancelledError):
+        await task
+
+
+@pytest.mark.parametrize("wait", [lambda r: r.aresult(), read_all], ids=["await", "async for"])
+def test_cancelling_the_waiting_task_aborts_the_request(long_llm, wait):
+    result = long_llm.generate_async("a", dataclasses.replace(ENDLESS, n=3), streaming=True)
+    asyncio.run(cancel_soon(wait(result)))
+    assert [o.finish_reason for o in result.result(HANG_SECONDS).outputs] == ["cancelled"] * 3
+
+
+def test_dropping_a_stream_aborts_its_request_without_the_cycle_collector(long_llm):
+    gc.disable()
+    try:
+        for _ in long_llm.generate_async("a", ENDLESS, streaming=True):
+            assert long_llm.stats().running == 1
+            break
+        del _
+        wait_until_idle(long_llm)
+    finally:
+        gc.enable()
+
+
+def test_closing_a_stream_aborts_its_request(long_llm):
+    async def close(stream):
+        async with contextlib.aclosing(stream):
+            await anext(stream)
+
+    first, second = (long_llm.generate_async("a", ENDLESS, streaming=True) for _ in range(2))
+    with contextlib.closing(first):
+        next(first)
+    asyncio.run(close(second))
+
+    for stream in (first, second):
+        assert stream.result(HANG_SECONDS).outputs[0].finish_reason == "cancelled"
+
+
+def test_a_thousand_abandoned_requests_leave_nothing_behind(load, long_dir):
+    llm = load(long_dir, max_batch_size=2, max_num_tokens=16)
+
+    async def abandon():
+        for round in range(250):
+            # Two run, one decoding and one in its prefill; two more are queued.
+            decoding = llm.generate_async([5], ENDLESS, streaming=True)
+            await decoding.advance()
+            prefilling = llm.generate_async(random_prompt(300, round), ENDLESS)
+            queued = llm.generate_async([6], ENDLESS)
+            llm.generate_async([7], ENDLESS, streaming=True)
+            await cancel_soon(queued.aresult())
+            for result in (prefilling, decoding, decoding):
+                result.abort()
+
+    asyncio.run(abandon())
+    llm.generate([5], exactly(1))
+    wait_until_idle(llm)
+    wait_until(lambda: not llm._router._reader._mailboxes)
+    assert llm.stats().kv_pages_in_use == 0
+
+
+def test_a_request_whose_submitter_was_interrupted_is_cancelled(long_llm, monkeypatch):
+    submit_all = long_llm._looper._submit_all
+
+    def interrupted(requests):
+        submit_all(requests)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(long_llm._looper, "_submit_all", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        long_llm.generate("a", ENDLESS)
+    wait_until(lambda: long_llm.stats().generated_tokens > 0)
+    wait_until_idle(long_llm)
+
+
+@pytest.mark.parametrize("quantization", ["none", "q8"])
+def test_nan_logits_fail_only_their_own_request(load, checkpoint, quantization):
+    poisoned, weights = 300, random_weights()
+    healthy = load(checkpoint(weights=weights), quantization=quantization)
+    weights["model.embed_tokens.weight"][poisoned] = np.nan
+    llm = load(checkpoint(weights=weights), quantization=quantization)
+    params = exactly(50, logit_bias={poisoned: -100.0})
+
+    neighbour = llm.generate_async("abc", params)
+    failing = llm.generate_async([5, poisoned], exactly(5, n=2), streaming=True)
+    for read in (lambda: list(failing), failing.result, lambda: asyncio.run(failing.aresult())):
+        with pytest.raises(EngineError, match="NaN|finite"):
+            read()
+    assert neighbour.result().outputs == healthy.generate("abc", params).outputs
+    # This one is given the pages that the failed request wrote.
+    assert llm.generate([5], params).outputs == healthy.generate([5], params).outputs
+    wait_until_idle(llm)
+
+
+@pytest.mark.parametrize(
+    ("kill", "cause"),
+    [(lambda llm: llm._looper._engine.inject_panic(), "panic"), (LLM.shutdown, "shut down")],
+    ids=["panic", "shutdown"],
+)
+def test_a_dead_looper_fails_every_waiter_and_later_calls(load, long_dir, kill, cause):
+    llm = load(long_dir, max_batch_size=2)
+
+    async def wait_through_the_death():
+        results = [llm.generate_async("a", ENDLESS, streaming=True) for _ in range(4)]
+        waiters = [
+            read_all(results[0]),
+            results[1].aresult(),
+            results[2].advance(10**6),
+            asyncio.to_thread(results[3].result, HANG_SECONDS),
+        ]
+        asyncio.get_running_loop().call_later(0.02, kill, llm)
+        return await asyncio.gather(*waiters, return_exceptions=True)
+
+    for error in asyncio.run(wait_through_the_death()):
+        assert isinstance(error, EngineError)
+        assert cause in str(error)
+    for call in (llm.stats, lambda: llm.generate("a")):
+        with pytest.raises(EngineError, match=cause):
+            call()
+
+
+def test_a_failure_of_the_reader_thread_reaches_waiters(load, long_dir, monkeypatch):
+    def out_of_memory(step):
+        raise MemoryError
+
+    llm = load(long_dir)
+    monkeypatch.setattr(llm._looper, "_convert", out_of_memory)
+    with pytest.raises(EngineError, match="MemoryError"):
+        llm.generate("a", ENDLESS)
+
+
+def test_a_dropped_llm_finishes_its_requests_and_then_frees_its_engine(tiny_dir):
+    threads = set(threading.enumerate())
+    llm = LLM(tiny_dir)
+    looper = weakref.ref(llm._looper)
+    result = llm.generate_async("a", exactly(200))
+    del llm
+
+    assert len(result.result().outputs[0].token_ids) == 200
+    assert set(threading.enumerate()) <= threads
+    assert looper() is None
