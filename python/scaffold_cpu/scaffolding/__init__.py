@@ -18,6 +18,7 @@ from .controllers.dynasor import DynasorController
 from .controllers.early_vote import EarlyVoteController
 from .controllers.native import NativeChatController, NativeGenerationController
 from .controllers.reward import ConfidenceController, NativeRewardController, PRMController
+from .controllers.tool_loop import ChatWithMCPController
 from .controllers.vote import MajorityVoteController
 from .cpu_worker import CpuWorker
 from .forking import fork
@@ -28,6 +29,7 @@ from .messages import (
     ToolMessage,
     UserMessage,
 )
+from .openai_worker import OpenaiWorker
 from .result import AbortedError, ScaffoldingResult
 from .scaffolding_llm import ScaffoldingLlm
 from .scope import ExecutionScope, current_scope
@@ -60,6 +62,7 @@ __all__ = [
     "BestOfNController",
     "ChatTask",
     "ChatTokenCounter",
+    "ChatWithMCPController",
     "ConfidenceController",
     "Controller",
     "CpuWorker",
@@ -76,6 +79,7 @@ __all__ = [
     "NativeGenerationController",
     "NativeRewardController",
     "OpenAIToolDescription",
+    "OpenaiWorker",
     "PRMController",
     "ParallelProcess",
     "RewardTask",

@@ -9,6 +9,7 @@ from .task import GenerationTask, Prompt, ScaffoldingOutput, Task
 Step = Union[Sequence[Task], "ParallelProcess"]
 Steps = Generator[Step, None, None]
 _ControllerT = TypeVar("_ControllerT", bound="Controller")
+_TaskT = TypeVar("_TaskT", bound=Task)
 
 
 class Controller:
@@ -85,6 +86,12 @@ def resume(steps: Any, error: Exception | None) -> Any:
     if not hasattr(steps, "throw"):
         raise error
     return steps.throw(error)
+
+
+def only_task(tasks: Sequence[_TaskT]) -> _TaskT:
+    if len(tasks) != 1:
+        raise ValueError(f"this controller takes one task at a time, not {len(tasks)}")
+    return tasks[0]
 
 
 def require_positive(**counts: int) -> None:

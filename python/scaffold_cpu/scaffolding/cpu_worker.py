@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from scaffold_cpu import LLM, GenerationResult, RequestError, SamplingParams, Tokenizer
+from scaffold_cpu import LLM, RequestError, SamplingParams, Tokenizer
 
 from . import upstream
 from .generation import Generation
@@ -15,6 +15,7 @@ from .messages import AssistantMessage, as_dict
 from .sampling import known_settings, prompt_of, require_one_sample, sampling_settings
 from .scope import current_scope
 from .seeds import derive_seed
+from .streaming import step_stream
 from .task import (
     ChatTask,
     DropKVCacheTask,
@@ -92,27 +93,16 @@ class CpuWorker(Worker):
 
     async def _generate(self, task: GenerationTask) -> TaskStatus:
         if self.llm.model_info.num_labels is not None:
-            return await self._score(task)
-        await Generation(await self._submit(task)).finish(task)
+            await self._score(task)
+            if task.output_str is None and task.output_tokens is None:
+                task.output_str, task.output_tokens = "", []
+            return TaskStatus.SUCCESS
+        generation = await self._submit(task)
+        await generation.finish(task)
         return TaskStatus.SUCCESS
 
     async def _step_stream(self, task: StreamGenerationTask) -> TaskStatus:
-        if task.end_flag:
-            return TaskStatus.SUCCESS
-        if task.cancel_flag:
-            task.end_flag = True
-            if task.request_handle is not None:
-                await task.request_handle.cancel(task)
-            return TaskStatus.SUCCESS
-        if not isinstance(task.streaming_step, int) or task.streaming_step < 0:
-            raise RequestError(f"streaming_step must be 0 or more, not {task.streaming_step!r}")
-        if task.request_handle is None:
-            task.request_handle = Generation(await self._submit(task))
-        try:
-            await task.request_handle.advance(task, task.streaming_step)
-        finally:
-            task.end_flag = task.request_handle.finished
-        return TaskStatus.SUCCESS
+        return await step_stream(task, lambda: self._submit(task))
 
     async def _chat(self, task: ChatTask) -> TaskStatus:
         tools = [as_dict(tool) for tool in task.tools] if task.tools else None
@@ -156,9 +146,10 @@ class CpuWorker(Worker):
         # Pages that no request holds are already the first to be reused.
         return TaskStatus.SUCCESS
 
-    async def _submit(self, task: GenerationTask) -> GenerationResult:
+    async def _submit(self, task: GenerationTask) -> Generation:
         params = self.convert_task_params(task)
-        return self.llm.generate_async(await self._encode(prompt_of(task)), params, streaming=True)
+        token_ids = await self._encode(prompt_of(task))
+        return Generation(self.llm.generate_async(token_ids, params, streaming=True))
 
     async def _encode(self, prompt: str | list[int]) -> list[int]:
         if not isinstance(prompt, str):

@@ -1,17 +1,16 @@
 """Copies an engine request's progress into the task that asked for it."""
 
-import sys
 from contextlib import suppress
-from typing import Any
 
 from scaffold_cpu import EngineError, GenerationResult
 
 from . import upstream
+from .streaming import Handle
 from .task import GenerationTask, ScaffoldingOutput
 
 
-class Generation:
-    """One streaming request. It is the `request_handle` of a stream task; dropping it aborts."""
+class Generation(Handle):
+    """One streaming request to the engine. Dropping it aborts the request."""
 
     def __init__(self, result: GenerationResult) -> None:
         self._result = result
@@ -21,36 +20,22 @@ class Generation:
     def finished(self) -> bool:
         return self._result.finished
 
-    async def finish(self, task: GenerationTask) -> None:
-        """Run to the end. If the wait is cancelled, so is the request."""
-        try:
-            await self.advance(task, sys.maxsize)
-        finally:
-            await self.cancel(task)
-
     async def advance(self, task: GenerationTask, num_tokens: int) -> None:
-        """Show exactly `num_tokens` more tokens, however far ahead the engine is.
-
-        A controller's decisions then never depend on timing. 0 shows what there is.
-        """
+        # Exactly that many, however far ahead the engine is, so that no decision of a
+        # controller depends on timing.
         if num_tokens and getattr(task, "streaming_output_flag", False):
             await self._advance_with_snapshots(task, num_tokens)
         else:
             await self._result.advance(num_tokens)
-        self._count(task)
+        self._count(task, len(self._result.outputs[0].token_ids))
         self._fill(task)
 
     async def cancel(self, task: GenerationTask) -> None:
-        """Stop the engine and count what it had generated. The task's outputs stay as they are."""
         self._result.abort()
         # An engine that has died has stopped all the same.
         with suppress(EngineError):
             await self._result
-        self._count(task)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        # A request has one reader, so the copy of a task in flight gets no handle.
-        return type(None), ()
+        self._count(task, len(self._result.outputs[0].token_ids))
 
     async def _advance_with_snapshots(self, task: GenerationTask, num_tokens: int) -> None:
         snapshot = upstream.counterpart(task, ScaffoldingOutput)
@@ -59,11 +44,6 @@ class Generation:
             if self.finished:
                 return
             task.streaming_output_list.append(snapshot(output.text, list(output.token_ids)))
-
-    def _count(self, task: GenerationTask) -> None:
-        length = len(self._result.outputs[0].token_ids)
-        task.generated_tokens = getattr(task, "generated_tokens", 0) + length - self._counted
-        self._counted = length
 
     def _fill(self, task: GenerationTask) -> None:
         output = self._result.outputs[0]

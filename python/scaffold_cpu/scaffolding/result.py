@@ -28,7 +28,7 @@ class ScaffoldingResult:
         self.task_collections: dict[str, Any] | None = None
         # Every token generated for this request, those of losing and cancelled samples too.
         self.generated_tokens = 0
-        self._abort = abort
+        self._abort: Callable[[], None] | None = abort
         self._thread: threading.Thread | None = None
         self._end = _signal()
         self._change = _signal()
@@ -45,8 +45,8 @@ class ScaffoldingResult:
 
     def abort(self) -> None:
         """Stop the work. Waiters get an `AbortedError`, unless the answer came first."""
-        if not self.finished:
-            self._abort()
+        if (abort := self._abort) is not None:
+            abort()
 
     def result(self, timeout: float | None = None) -> "ScaffoldingResult":
         """Wait for the answer. Raises whatever made the request fail."""
@@ -100,6 +100,8 @@ class ScaffoldingResult:
 
     def _finish(self, error: BaseException | None) -> None:
         self._error = error
+        # A result that is kept must not keep its runtime alive.
+        self._abort = None
         self._end.set_result(None)
         self._change.set_result(None)
 

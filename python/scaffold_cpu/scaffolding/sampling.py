@@ -72,7 +72,7 @@ def sampling_settings(task: Any) -> dict[str, Any]:
 
 
 def known_settings(settings: Mapping[str, Any], where: str) -> dict[str, Any]:
-    """A copy of `settings`, which must be fields of `SamplingParams` that fit in a task."""
+    """A copy of `settings`, which must be fields of `SamplingParams`."""
     if unknown := [name for name in settings if name not in SAMPLING_FIELDS]:
         raise RequestError(f"{where} has {unknown[0]!r}, which is no field of SamplingParams")
     return dict(settings)

@@ -159,9 +159,9 @@ class ChatTask(StreamGenerationTask):
     def messages_to_dict_content(self, start_index: int = 0) -> list[dict[str, Any]]:
         return message_dicts(self.messages[start_index:])
 
-    def last_assistant_content(self) -> str | None:
+    def last_assistant_content(self) -> str:
         replies = [item for item in map(as_dict, self.messages) if item["role"] == "assistant"]
-        return replies[-1].get("content") if replies else None
+        return (replies[-1].get("content") or "") if replies else ""
 
 
 @dataclass
@@ -194,6 +194,12 @@ class MCPCallTask(Task):
     result_stdout: str | None = None
     result_stderr: str | None = None
 
+    @staticmethod
+    def create_mcptask(
+        tool_call_id: str, tool_name: str, args: Any, worker_tag: Hashable
+    ) -> "MCPCallTask":
+        return MCPCallTask(worker_tag, tool_call_id=tool_call_id, tool_name=tool_name, args=args)
+
 
 class DropKVCacheTask(Task):
     """A hint that a conversation is over. Workers may ignore it."""
@@ -201,7 +207,9 @@ class DropKVCacheTask(Task):
     def __init__(self, chat_task: ChatTask, worker_tag: Hashable) -> None:
         super().__init__(worker_tag=worker_tag)
         self.chat_task = chat_task
-        self.messages_to_retain: list[Any] = []
+        self.messages_to_retain = [
+            item for item in chat_task.messages if as_dict(item)["role"] in ("system", "user")
+        ]
 
 
 OUTPUT_FIELDS = (

@@ -4,11 +4,10 @@ import copy
 from collections.abc import Sequence
 from typing import Any
 
-from ..controller import Controller, Steps, require_positive
+from ..controller import Controller, Steps, only_task, require_positive
 from ..forking import fork
 from ..task import GenerationTask, adopt_output
 from .reward import scores_of
-from .streams import only_task
 
 
 class BestOfNController(Controller):

@@ -24,6 +24,7 @@ class EarlyVoteController(MajorityVoteController):
 
         finished: list[StreamGenerationTask] = []
         while running := [sample for sample in samples if is_open_stream(sample)]:
+            # The lead changes only when a sample ends, and comparing answers can be slow.
             if len(finished) + len(running) < len(samples):
                 finished = [sample for sample in samples if not is_open_stream(sample)]
                 if self._lead(finished) > len(running):

@@ -3,14 +3,8 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from ..controller import Steps
-from ..task import ChatTask, GenerationTask, StreamGenerationTask, is_open_stream
-
-
-def only_task(tasks: Sequence[GenerationTask]) -> GenerationTask:
-    if len(tasks) != 1:
-        raise ValueError(f"this controller takes one task at a time, not {len(tasks)}")
-    return tasks[0]
+from ..controller import Steps, only_task
+from ..task import ChatTask, StreamGenerationTask, is_open_stream
 
 
 def as_streams(candidates: Iterable[Sequence[Any]], step: int) -> list[StreamGenerationTask]:
