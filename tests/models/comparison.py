@@ -1,0 +1,45 @@
+"""Run a model and compare what it gives with stored values from transformers."""
+
+import numpy as np
+from goldens.families.cases import GREEDY_TOKENS, kept_logits
+from scaffold_cpu import SamplingParams
+
+# f32 sums in another order. Any two configurations in the goldens differ by over 0.05.
+F32_TOLERANCE = 3e-4
+
+
+def read_expected(file, case):
+    with np.load(file) as arrays:
+        prefix = f"{case}."
+        values = {key.removeprefix(prefix): arrays[key] for key in arrays if key.startswith(prefix)}
+    assert values, f"{file} has nothing for {case}"
+    return values
+
+
+def logits_of(llm, token_ids):
+    params = SamplingParams(max_tokens=1, return_context_logits=True)
+    return llm.generate([int(token) for token in token_ids], params).context_logits
+
+
+def assert_prefill_matches(llm, expected, tolerance=F32_TOLERANCE):
+    logits = kept_logits(logits_of(llm, expected["ids"]))
+    np.testing.assert_allclose(logits, expected["logits"], rtol=0, atol=tolerance)
+
+
+def assert_decode_matches(llm, expected, tolerance=F32_TOLERANCE):
+    tokens = expected["greedy_ids"].tolist()
+    params = SamplingParams(max_tokens=GREEDY_TOKENS, ignore_eos=True, logprobs=0)
+    output = llm.generate(tokens[:-GREEDY_TOKENS], params).outputs[0]
+    assert output.token_ids == tokens[-GREEDY_TOKENS:]
+    log_probs = chosen_log_probs(output.token_ids, output.logprobs)
+    np.testing.assert_allclose(log_probs, expected["greedy_log_probs"], rtol=0, atol=tolerance)
+
+
+def chosen_log_probs(token_ids, logprobs):
+    return [entry[token].logprob for token, entry in zip(token_ids, logprobs, strict=True)]
+
+
+def relative_error(llm, expected):
+    """The error's size over the logits' size: about 1.4 if the two are unrelated."""
+    error = kept_logits(logits_of(llm, expected["ids"])) - expected["logits"]
+    return np.linalg.norm(error) / np.linalg.norm(expected["logits"])

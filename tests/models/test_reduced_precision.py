@@ -1,0 +1,70 @@
+"""Rounded weights, activations and cache stay close to f32, on extreme values too."""
+
+import numpy as np
+import pytest
+from goldens.families.cases import EXPECTED, FAMILIES, HERE, REAL_GPT2
+from models.comparison import assert_prefill_matches, logits_of, read_expected, relative_error
+from scaffold_cpu import LLM, SamplingParams
+
+# Rounding a normal weight loses about 0.5% at 8 bits and 8% at 4. Random layers have none of a
+# trained model's redundancy, so their losses add up to several times that.
+ERROR_BOUNDS = {"q8": 0.05, "q4": 0.6}
+
+CHAT = [
+    {"role": "system", "content": "You are a careful tutor. Show each step."},
+    {"role": "user", "content": "A baker sells 24 loaves at 3 coins each. What does she earn?"},
+    {"role": "assistant", "content": "Each loaf brings 3 coins, so she earns 24 * 3 = 72 coins."},
+]
+
+
+@pytest.mark.parametrize("quantization", ERROR_BOUNDS)
+@pytest.mark.parametrize("name", [*FAMILIES, "llama_biases", "llama_head_dim", "llama_odd_sizes"])
+def test_quantised_logits_stay_near_the_reference(name, quantization):
+    with LLM(HERE / name, quantization=quantization) as llm:
+        assert 0 < relative_error(llm, read_expected(EXPECTED, name)) < ERROR_BOUNDS[quantization]
+
+
+def test_an_outlier_costs_f32_nothing():
+    with LLM(HERE / "llama_outlier", quantization="none") as llm:
+        assert_prefill_matches(llm, read_expected(EXPECTED, "llama_outlier"))
+
+
+# With 8 bits and one scale for the row, the whole layer would be lost: an error of about 0.5.
+@pytest.mark.parametrize(("quantization", "bound"), [("q8", 0.2), ("q4", 0.35)])
+def test_an_outlier_does_not_wipe_out_the_small_activations_in_its_row(quantization, bound):
+    with LLM(HERE / "llama_outlier", quantization=quantization) as llm:
+        assert relative_error(llm, read_expected(EXPECTED, "llama_outlier")) < bound
+
+
+@pytest.mark.parametrize("quantization", ["none", "q8", "q4"])
+def test_scores_and_values_beyond_the_range_of_f16_stay_finite(quantization):
+    with LLM(HERE / "llama_overflow", quantization=quantization) as llm:
+        assert np.isfinite(logits_of(llm, range(100))).all()
+        params = SamplingParams(max_tokens=60, temperature=1.0, seed=0, ignore_eos=True)
+        output = llm.generate(list(range(20)), params).outputs[0]
+    assert output.finish_reason == "length"
+    assert len(set(output.token_ids)) > 20
+
+
+def divergences(reference_logits, logits):
+    """KL divergence in nats, for each position."""
+    reference, ours = (
+        x - np.logaddexp.reduce(x, axis=1, keepdims=True) for x in (reference_logits, logits)
+    )
+    return (np.exp(reference) * (reference - ours)).sum(axis=1)
+
+
+@pytest.mark.parametrize("model", ["HuggingFaceTB/SmolLM2-135M-Instruct", REAL_GPT2])
+def test_a_real_model_stays_near_f32_from_the_first_token_on(model):
+    # Trained models put their largest activations, by far, on the first token.
+    with LLM(model, quantization="none") as llm:
+        if llm.tokenizer.chat_template:
+            token_ids = llm.tokenizer.apply_chat_template(CHAT)
+        else:
+            token_ids = llm.tokenizer.encode("\n".join(turn["content"] for turn in CHAT))
+        reference = logits_of(llm, token_ids)
+    for quantization, bound in [("q8", 0.01), ("q4", 0.3)]:
+        with LLM(model, quantization=quantization) as llm:
+            by_position = divergences(reference, logits_of(llm, token_ids))
+        assert by_position.mean() < bound, quantization
+        assert by_position[0] < 3 * bound, quantization
