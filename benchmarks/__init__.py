@@ -1,0 +1,1 @@
+"""Speed, memory and accuracy beside other CPU engines. Run `python -m benchmarks --help`."""

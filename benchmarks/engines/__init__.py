@@ -1,0 +1,33 @@
+"""One runner for each engine. A runner is imported only in the process that hosts it.
+
+Each is a class `Runner(model, weights, threads, settings)` with `generate` (see
+`workloads.Generate`), `logits(token_ids)` giving one row per token, and `close()`.
+"""
+
+from dataclasses import dataclass
+
+RUNNER_MODULES = {
+    "ours": "ours",
+    "openvino": "openvino_genai",
+    "llama.cpp": "llama_cpp",
+    "transformers": "transformers",
+}
+GGUF_TYPES = ("Q8_0", "Q4_0", "Q4_K_M")
+
+
+@dataclass(frozen=True)
+class Engine:
+    program: str
+    weights: str
+
+    def __str__(self) -> str:
+        return f"{self.program}:{self.weights}"
+
+
+BASELINE = Engine("transformers", "f32")
+ENGINES = [
+    *(Engine("ours", weights) for weights in ("q8", "q4", *GGUF_TYPES)),
+    *(Engine("openvino", weights) for weights in ("int8", "int4")),
+    *(Engine("llama.cpp", weights) for weights in GGUF_TYPES),
+    BASELINE,
+]

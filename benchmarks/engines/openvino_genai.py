@@ -1,0 +1,70 @@
+"""OpenVINO GenAI's continuous-batching pipeline, or its plain one where that is faster."""
+
+import random
+from functools import cached_property
+
+import numpy as np
+import openvino
+import openvino_genai as genai
+
+from .. import layout
+from ..workloads import TEMPERATURE, TOP_K, TOP_P, Tokens
+
+
+def _tensor(token_ids: Tokens) -> openvino.Tensor:
+    return openvino.Tensor(np.array([token_ids], dtype=np.int64))
+
+
+class Runner:
+    """Upper-case settings are the CPU plugin's properties; the rest are the scheduler's."""
+
+    def __init__(self, model: str, weights: str, threads: int, settings: dict) -> None:
+        self._folder = layout.openvino_folder(model, weights)
+        self._properties = {name: value for name, value in settings.items() if name.isupper()}
+        self._properties["INFERENCE_NUM_THREADS"] = threads
+        self._scheduling = {name: value for name, value in settings.items() if name.islower()}
+
+    @cached_property
+    def _pipeline(self) -> genai.LLMPipeline | genai.ContinuousBatchingPipeline:
+        if self._properties.get("ATTENTION_BACKEND") == "SDPA":
+            return genai.LLMPipeline(self._folder, "CPU", **self._properties)
+        scheduler = genai.SchedulerConfig()
+        for name, value in self._scheduling.items():
+            setattr(scheduler, name, value)
+        return genai.ContinuousBatchingPipeline(self._folder, scheduler, "CPU", self._properties)
+
+    def generate(self, prompts: list[Tokens], samples: int, new_tokens: int) -> list[list[Tokens]]:
+        config = genai.GenerationConfig(
+            max_new_tokens=new_tokens,
+            num_return_sequences=samples,
+            do_sample=True,
+            temperature=TEMPERATURE,
+            top_k=TOP_K,
+            top_p=TOP_P,
+            ignore_eos=True,
+            rng_seed=random.getrandbits(31),
+        )
+        if isinstance(self._pipeline, genai.LLMPipeline):
+            return [self._pipeline.generate(_tensor(p), config).tokens for p in prompts]
+        results = self._pipeline.generate([_tensor(p) for p in prompts], [config] * len(prompts))
+        return [result.m_generation_ids for result in results]
+
+    @cached_property
+    def _scorer(self) -> openvino.InferRequest:
+        # The pipelines keep logits to themselves, so the exported graph is run directly.
+        graph = self._folder / "openvino_model.xml"
+        properties = {k: v for k, v in self._properties.items() if k != "ATTENTION_BACKEND"}
+        return openvino.Core().compile_model(graph, "CPU", properties).create_infer_request()
+
+    def logits(self, token_ids: Tokens) -> np.ndarray:
+        self._scorer.reset_state()
+        inputs = {
+            "input_ids": _tensor(token_ids),
+            "attention_mask": _tensor([1] * len(token_ids)),
+            "position_ids": _tensor(list(range(len(token_ids)))),
+            "beam_idx": np.zeros(1, dtype=np.int32),
+        }
+        return self._scorer.infer(inputs)["logits"][0]
+
+    def close(self) -> None:
+        """Nothing outlives the process."""

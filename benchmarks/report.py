@@ -1,0 +1,133 @@
+"""Results as Markdown tables, each beside its target."""
+
+from statistics import median
+
+from . import targets
+from .engines import BASELINE
+from .results import Result
+
+
+def _table(header: list[str], rows: list[list[str]]) -> str:
+    lines = [header, ["---", *["--:"] * (len(header) - 1)], *rows]
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+
+
+def _against(value: str, target: str, met: bool) -> str:
+    return f"{value} ({target}: {'met' if met else '**missed**'})"
+
+
+def _megabytes(count: float) -> str:
+    return f"{count / 1e6:,.0f} MB"
+
+
+def rates_by_engine(result: Result) -> dict[str, dict[str, list[float]]]:
+    rates: dict[str, dict[str, list[float]]] = {}
+    for row in result.rows:
+        rates.setdefault(row["engine"], {})[row["workload"]] = row["tokens_per_second"]
+    return rates
+
+
+def _lead_rows(model: str, rates: dict[str, dict[str, list[float]]]) -> list[list[str]]:
+    rows = []
+    for engine, rivals in targets.RIVALS.items():
+        measured = [rival for rival in rivals if rival in rates]
+        if engine not in rates or not measured:
+            continue
+        rows.append([f"{engine} over {' and '.join(measured)}"])
+        for workload, ours in rates[engine].items():
+            ratio = targets.speed_ratio(ours, [rates[rival][workload] for rival in measured])
+            target = targets.speed_ratio_target(model, engine, workload)
+            rows[-1].append(_against(f"{ratio:.2f}×", f"{target:g}×", ratio >= target))
+    return rows
+
+
+def _speed(result: Result) -> str:
+    rates = rates_by_engine(result)
+    workloads = list(next(iter(rates.values())))
+    speeds = [
+        [engine, *(f"{median(values):,.1f}" for values in by_workload.values())]
+        for engine, by_workload in rates.items()
+    ]
+    parts = [_table(["Median tokens per second", *workloads], speeds)]
+    if leads := _lead_rows(result.model, rates):
+        parts.append(_table(["Lead over the faster peer (target)", *workloads], leads))
+    if "vote" in workloads and {"ours:q8", str(BASELINE)} <= rates.keys():
+        ratio = median(rates["ours:q8"]["vote"]) / median(rates[str(BASELINE)]["vote"])
+        target = targets.VOTE_OVER_BASELINE
+        verdict = _against(f"{ratio:.1f}×", f"{target:g}×", ratio >= target)
+        parts.append(f"`vote`, ours:q8 over {BASELINE}: {verdict}.")
+    return "\n\n".join(parts)
+
+
+def _accuracy(result: Result) -> str:
+    divergence = {row["engine"]: row["mean_kl"] for row in result.rows}
+    rows = []
+    for row in result.rows:
+        engine, verdict = row["engine"], ""
+        if engine in targets.RIVALS and (rival := targets.RIVALS[engine][0]) in divergence:
+            ratio, limit = row["mean_kl"] / divergence[rival], targets.kl_ratio_limit(engine)
+            verdict = _against(f"{ratio:.2f}×", f"at most {limit:g}×", ratio <= limit)
+        rows.append([engine, f"{row['mean_kl']:.5f}", f"{row['same_top_token']:.1%}", verdict])
+    return _table(["Engine", "Mean KL from f32", "Same top token", "KL over llama.cpp's"], rows)
+
+
+def _loading(result: Result) -> str:
+    rows = []
+    for row in result.rows:
+        seconds = f"{row['load_seconds']:.2f} s"
+        if target := targets.LOAD_SECONDS.get(result.model):
+            seconds = _against(seconds, f"{target:g} s", row["load_seconds"] <= target)
+        resident, limit = row["resident_bytes"], targets.resident_bytes_limit(row["weight_bytes"])
+        memory = _against(_megabytes(resident), _megabytes(limit), resident <= limit)
+        weights, peak = _megabytes(row["weight_bytes"]), _megabytes(row["peak_bytes"])
+        rows.append([row["engine"], seconds, weights, memory, peak])
+    return _table(["Engine", "Load time", "Packed weights", "Resident after load", "Peak"], rows)
+
+
+def _growth(result: Result) -> str:
+    rows = []
+    for row in result.rows:
+        base = next(other for other in result.rows if other["engine"] == row["engine"])
+        tokens, seconds, added = (row[x] / base[x] for x in ("tokens", "seconds", "added_bytes"))
+        rows.append(
+            [
+                f"{row['engine']}, {row['job']}",
+                f"{row['tokens']:,} ({tokens:.1f}×)",
+                f"{row['seconds']:.1f} s ({seconds:.1f}×)",
+                f"{_megabytes(row['added_bytes'])} ({added:.1f}×)",
+                _megabytes(row["peak_bytes"]),
+            ]
+        )
+    return _table(["Job", "Distinct tokens", "Time", "Memory added", "Peak"], rows)
+
+
+def _conditions(result: Result) -> str:
+    rows: dict[str, list[str]] = {}
+    defaults: dict[tuple[str, str], float] = {}
+    for row in result.rows:
+        rate = median(row["tokens_per_second"])
+        default = defaults.setdefault((row["engine"], row["workload"]), rate)
+        label = f"{row['engine']}, {row['condition']} ({row['isa']})"
+        rows.setdefault(label, [label]).append(f"{rate:,.1f} ({rate / default:.0%})")
+    workloads = dict.fromkeys(row["workload"] for row in result.rows)
+    return _table(["Median tokens per second", *workloads], list(rows.values()))
+
+
+_SECTIONS = {
+    "speed": _speed,
+    "accuracy": _accuracy,
+    "loading": _loading,
+    "growth": _growth,
+    "conditions": _conditions,
+}
+
+
+def markdown(results: list[Result]) -> str:
+    machines = dict.fromkeys(f"{result.machine}, {result.threads} threads." for result in results)
+    sections = [
+        f"### {kind.capitalize()}, SmolLM2-{result.model}\n\n{render(result)}"
+        for kind, render in _SECTIONS.items()
+        for result in results
+        if result.kind == kind
+    ]
+    return "\n\n".join([*machines, *sections])

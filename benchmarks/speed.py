@@ -1,0 +1,69 @@
+"""Time engines on the workloads, taking turns so that a drifting machine slows all alike."""
+
+import contextlib
+import random
+import sys
+import time
+
+from .engines import BASELINE, Engine
+from .peer_settings import best_settings
+from .process import EngineProcess
+from .workloads import WORKLOADS, Workload
+
+# Long enough for the last engine's threads to stop spinning.
+_SETTLE_SECONDS = 0.3
+# Brings back any weights that the system paged out while the engine waited for its turn.
+_WAKE_UP = Workload(prompt_tokens=4, new_tokens=2)
+
+
+def fresh_seed() -> int:
+    return random.getrandbits(32)
+
+
+def timed_turn(process: EngineProcess, workload: Workload, seed: int) -> float:
+    time.sleep(_SETTLE_SECONDS)
+    process.seconds_for(_WAKE_UP, fresh_seed())
+    return process.seconds_for(workload, seed)
+
+
+def _measure_workload(
+    model: str, name: str, engines: list[Engine], rounds: int, threads: int
+) -> list[dict]:
+    """The baseline gets one run and no warm-up: it takes as long as all the others together."""
+    workload = WORKLOADS[name]
+    with contextlib.ExitStack() as stack:
+        rates: dict[EngineProcess, list[float]] = {}
+        for engine in engines:
+            settings = best_settings(engine, name)
+            process = stack.enter_context(EngineProcess(engine, model, threads, settings))
+            if engine != BASELINE:
+                process.seconds_for(workload.warm_up(), fresh_seed())
+            rates[process] = []
+
+        for turn in range(rounds):
+            seed = fresh_seed()
+            for process, values in rates.items():
+                if turn > 0 and process.engine == BASELINE:
+                    continue
+                values.append(workload.counted_tokens / timed_turn(process, workload, seed))
+                print(f"{model} {name} {process.engine}: {values[-1]:.1f} tok/s", file=sys.stderr)
+
+    return [
+        {
+            "workload": name,
+            "engine": str(process.engine),
+            "settings": process.settings,
+            "tokens_per_second": values,
+        }
+        for process, values in rates.items()
+    ]
+
+
+def measure(
+    model: str, engines: list[Engine], workloads: list[str], rounds: int, threads: int
+) -> list[dict]:
+    return [
+        row
+        for name in workloads
+        for row in _measure_workload(model, name, engines, rounds, threads)
+    ]
