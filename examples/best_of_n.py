@@ -1,0 +1,48 @@
+"""Sample several answers and keep the best, by the generator's confidence or a reward model."""
+
+import argparse
+from contextlib import ExitStack
+
+from scaffold_cpu.scaffolding import (
+    BestOfNController,
+    ConfidenceController,
+    CpuWorker,
+    NativeGenerationController,
+    PRMController,
+    ScaffoldingLlm,
+    chat_prompt,
+)
+
+QUESTION = "A baker makes 24 rolls. She sells 9 and gives 4 away. How many rolls are left?"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("question", nargs="?", default=QUESTION)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    parser.add_argument("--max-tokens", type=int, default=256)
+    parser.add_argument("--reward-model", help="a process reward model, such as Qwen2.5-Math-PRM")
+    args = parser.parse_args()
+
+    sampling = {"temperature": 0.7, "top_p": 0.95, "seed": 0, "max_tokens": args.max_tokens}
+    with CpuWorker(args.model) as worker, ExitStack() as stack:
+        workers = {NativeGenerationController.WorkerTag.GENERATION: worker}
+        scorer = ConfidenceController()
+        if args.reward_model:
+            judge = stack.enter_context(CpuWorker(args.reward_model))
+            workers[PRMController.WorkerTag.REWARD] = judge
+            scorer = PRMController(judge.tokenizer)
+        controller = BestOfNController(
+            NativeGenerationController(sampling), scorer, default_sample_num=8
+        )
+
+        message = {"role": "user", "content": f"{args.question} Think step by step."}
+        with ScaffoldingLlm(controller, workers) as llm:
+            result = llm.generate(chat_prompt(worker.tokenizer, [message]))
+
+    print(result.outputs[0].text)
+    print("Scores:", ", ".join(f"{score:.3f}" for score in result.metadata["scores"]))
+
+
+if __name__ == "__main__":
+    main()

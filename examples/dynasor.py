@@ -1,0 +1,42 @@
+"""Dynasor: probe a chain of reasoning for its answer, and stop once that has settled."""
+
+import argparse
+
+from scaffold_cpu.scaffolding import (
+    CpuWorker,
+    DynasorController,
+    NativeGenerationController,
+    ScaffoldingLlm,
+    chat_prompt,
+)
+
+QUESTION = "A baker makes 24 rolls. She sells 9 and gives 4 away. How many rolls are left?"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("question", nargs="?", default=QUESTION)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    parser.add_argument("--max-tokens", type=int, default=256)
+    args = parser.parse_args()
+
+    sampling = {"temperature": 0.7, "top_p": 0.95, "seed": 0, "max_tokens": args.max_tokens}
+    with CpuWorker(args.model) as worker:
+        controller = DynasorController(
+            NativeGenerationController(sampling),
+            worker.tokenizer,
+            certainty_threshold=2,
+            chunk_size=24,
+        )
+        workers = {NativeGenerationController.WorkerTag.GENERATION: worker}
+        message = {"role": "user", "content": f"{args.question} Think step by step."}
+        with ScaffoldingLlm(controller, workers) as llm:
+            result = llm.generate(chat_prompt(worker.tokenizer, [message]))
+
+    print(result.outputs[0].text)
+    print(f"The probes said {result.metadata['probes']}.")
+    print("Stopped early." if result.metadata["stopped_early"] else "Ran to the end.")
+
+
+if __name__ == "__main__":
+    main()

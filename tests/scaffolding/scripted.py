@@ -1,0 +1,114 @@
+"""A worker that follows a script, for testing the runtime and the methods' decisions."""
+
+import asyncio
+import copy
+
+from scaffold_cpu import Logprob
+from scaffold_cpu.scaffolding import (
+    Controller,
+    GenerationTask,
+    NativeGenerationController,
+    ScaffoldingLlm,
+    StreamGenerationTask,
+    TaskStatus,
+    Worker,
+)
+from scaffold_cpu.scaffolding.streaming import Handle, step_stream
+from support.waiting import HANG_SECONDS
+
+GENERATION = NativeGenerationController.WorkerTag.GENERATION
+
+
+class Characters:
+    """A tokenizer in which a token is a character."""
+
+    def encode(self, text, add_special_tokens=True):
+        return list(map(ord, text))
+
+    def decode(self, token_ids, skip_special_tokens=False):
+        return "".join(map(chr, token_ids))
+
+
+class ScriptedWorker(Worker):
+    """Gives each new task the next reply: a text, an exception, or None to wait for ever.
+
+    The script may also be a function of the task. A token is a character. The model is unsure
+    of a "?" and sure of anything else.
+    """
+
+    def __init__(self, script):
+        replies = None if callable(script) else iter(script)
+        self.reply_to = script if callable(script) else lambda task: next(replies)
+        self.seen = []
+        self.cancelled = []
+
+    async def _start(self, task):
+        self.seen.append(copy.copy(task))
+        reply = self.reply_to(task)
+        if isinstance(reply, BaseException):
+            raise reply
+        return _Recital(reply, self.cancelled)
+
+    async def _generate(self, task):
+        await (await self._start(task)).finish(task)
+        return TaskStatus.SUCCESS
+
+    async def _step(self, task):
+        return await step_stream(task, lambda: self._start(task))
+
+    task_handlers = {GenerationTask: _generate, StreamGenerationTask: _step}
+
+
+class _Recital(Handle):
+    def __init__(self, text, cancelled):
+        self.text, self.shown, self.cancelled, self._counted = text, 0, cancelled, 0
+
+    @property
+    def finished(self):
+        return self.text is not None and self.shown >= len(self.text)
+
+    async def advance(self, task, num_tokens):
+        await asyncio.sleep(3600 if self.text is None else 0)
+        self.shown += num_tokens
+        text = task.output_str = self.text[: self.shown]
+        task.output_tokens = Characters().encode(text)
+        task.logprobs = [_scores(character) for character in text]
+        task.cumulative_logprob = sum(scores[0].logprob for scores in task.logprobs)
+        task.finish_reason = "stop" if self.finished else None
+        self._count(task, len(text))
+
+    async def cancel(self, task):
+        if not self.finished:
+            self.cancelled.append(self.text)
+
+
+def _scores(character):
+    best, second = (-0.7, -0.7) if character == "?" else (-0.01, -9.0)
+    return {0: Logprob(best, 1), 1: Logprob(second, 2)}
+
+
+class Following(Controller):
+    """A controller made of a generator function of the request's task."""
+
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def process(self, tasks, **kwargs):
+        tasks[0].worker_tag = GENERATION
+        return self.function(tasks[0], **kwargs)
+
+
+def answer(controller, worker, prompt="question", *, workers=None, **kwargs):
+    with ScaffoldingLlm(controller, {GENERATION: worker, **(workers or {})}) as llm:
+        return llm.generate_async(prompt, **kwargs).result(timeout=HANG_SECONDS)
+
+
+def run(worker, *tasks):
+    """Run tasks together, as upstream's tests do: on a loop of their own, with no runtime."""
+
+    async def together():
+        return await asyncio.gather(*map(worker.run_task, tasks))
+
+    assert asyncio.run(together()) == [TaskStatus.SUCCESS] * len(tasks)
+    return tasks[0]

@@ -1,0 +1,182 @@
+"""`OpenaiWorker` through the official client, against a scripted server on loopback."""
+
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+from scaffold_cpu.scaffolding import (
+    ChatWithMCPController,
+    CpuWorker,
+    GenerationTask,
+    MCPCallTask,
+    NativeChatController,
+    NativeGenerationController,
+    OpenAIToolDescription,
+    OpenaiWorker,
+    StreamGenerationTask,
+    TaskError,
+    TaskStatus,
+    Worker,
+)
+from scaffolding.scripted import Following, answer
+from support.waiting import HANG_SECONDS
+
+openai = pytest.importorskip("openai")
+# The client marks the completions route, which other servers keep and OpenAI has retired.
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
+
+USAGE = {"prompt_tokens": 5, "completion_tokens": 3, "total_tokens": 8}
+HOLD = "hold the connection until the client closes it"
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        self.server.requests.append((self.path, body))
+        reply = self.server.replies.pop(0)
+        streamed = isinstance(reply, list)
+        self.send_response(400 if not streamed and "error" in reply else 200)
+        self.send_header("Content-Type", "text/event-stream" if streamed else "application/json")
+        self.end_headers()
+        if not streamed:
+            return self.wfile.write(json.dumps(reply).encode())
+        for chunk in reply:
+            if chunk == HOLD:
+                self.rfile.read(1)
+                return self.server.hung_up.set()
+            self.wfile.write(f"data: {json.dumps(chunk)}\n\n".encode())
+        self.wfile.write(b"data: [DONE]\n\n")
+
+    def log_message(self, *args):
+        pass
+
+
+@pytest.fixture
+def server():
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.requests, server.replies, server.hung_up = [], [], threading.Event()
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture
+def remote(server):
+    client = openai.AsyncOpenAI(
+        base_url=f"http://127.0.0.1:{server.server_port}/v1",
+        api_key="unused",
+        max_retries=0,
+        http_client=openai.DefaultAsyncHttpxClient(trust_env=False),
+    )
+    return OpenaiWorker(client, "remote-model")
+
+
+def body(finish_reason=None, usage=None, **choice):
+    return {"choices": [{"index": 0, "finish_reason": finish_reason, **choice}], "usage": usage}
+
+
+def test_settings_go_out_and_text_scores_and_counts_come_back(server, remote):
+    logprobs = {"tokens": ["4"], "token_logprobs": [-1.0], "top_logprobs": [{"5": -0.5}]}
+    server.replies.append(body("stop", USAGE, text="4", logprobs=logprobs))
+    task = GenerationTask(input_str="2+2=", seed=0, top_k=4, num_logprobs=1, stop=["\n"])
+
+    def send(request):
+        task.worker_tag = request.worker_tag
+        yield [task]
+
+    result = answer(Following(send), remote)
+
+    sent = {"prompt": "2+2=", "seed": 0, "top_k": 4, "logprobs": 1, "stop": ["\n"]}
+    assert server.requests == [
+        ("/v1/completions", {"model": "remote-model", "max_tokens": None, **sent})
+    ]
+    assert (task.output_str, task.finish_reason, task.cumulative_logprob) == ("4", "stop", -1.0)
+    assert task.logprobs == [{"5": (-0.5, 1), "4": (-1.0, 2)}]
+    assert result.generated_tokens == 3
+
+
+def test_one_controller_mixes_a_local_and_a_remote_model(server, remote, llm):
+    server.replies.append(body("stop", USAGE, text="checked"))
+
+    def draft_then_check(task):
+        task.max_tokens = 2
+        yield [task]
+        task.worker_tag, task.input_str = "remote", f"Check:{task.output_str}"
+        yield [task]
+
+    result = answer(
+        Following(draft_then_check), CpuWorker(llm), "1, 2, 3, 4,", workers={"remote": remote}
+    )
+
+    assert server.requests[0][1]["prompt"] == "Check: 5"
+    assert (result.outputs[0].text, result.generated_tokens) == ("checked", 2 + 3)
+
+
+def test_a_stream_steps_by_chunks_and_a_cancel_hangs_up(server, remote):
+    server.replies.append([*(body(text=piece) for piece in "abcde"), HOLD])
+    seen = []
+
+    def watch(task):
+        stream = StreamGenerationTask.create_from_generation_task(task, 2)
+        for stream.cancel_flag in (False, False, True):
+            yield [stream]
+            seen.append((stream.output_str, stream.end_flag))
+
+    answer(Following(watch), remote)
+
+    assert seen == [("ab", False), ("abcd", False), ("abcd", True)]
+    assert server.hung_up.wait(HANG_SECONDS)
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_an_agent_runs_the_tool_that_the_model_calls(server, remote, streaming):
+    call = {"id": "c1", "type": "function", "function": {"name": "add", "arguments": '{"a": 1}'}}
+    if streaming:
+        opening = {**call, "index": 0, "function": {"name": "add", "arguments": '{"a"'}}
+        rest = {"index": 0, "function": {"arguments": ": 1}"}}
+        usage = {"choices": [], "usage": USAGE}
+        server.replies += [
+            [
+                body(delta={"tool_calls": [opening]}),
+                body("tool_calls", delta={"tool_calls": [rest]}),
+                usage,
+            ],
+            [body(delta={"content": "It is"}), body("stop", delta={"content": " 2"}), usage],
+        ]
+    else:
+        server.replies += [
+            body("tool_calls", USAGE, message={"content": None, "tool_calls": [call]}),
+            body("stop", USAGE, message={"content": "It is 2"}),
+        ]
+
+    async def add(worker, task):
+        task.result_str = str(json.loads(task.args)["a"] + 1)
+        return TaskStatus.SUCCESS
+
+    class Tools(Worker):
+        task_handlers = {MCPCallTask: add}
+
+    tool = OpenAIToolDescription("add", "Adds one.", {"a": {"type": "number"}})
+    agent = ChatWithMCPController(NativeChatController(streaming=streaming), tools=[tool])
+    result = answer(agent, remote, "1+1?", workers={agent.WorkerTag.TOOLCALL: Tools()})
+
+    path, second = server.requests[1]
+    assert (path, second["tools"]) == ("/v1/chat/completions", [tool.to_dict()])
+    assert second["messages"] == [
+        {"role": "user", "content": "1+1?"},
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "content": "2", "tool_call_id": "c1"},
+    ]
+    assert (result.outputs[0].text, result.generated_tokens) == ("It is 2", 6)
+
+
+def test_a_refusal_and_a_broken_stream_reach_the_caller(server, remote):
+    server.replies += [{"error": {"message": "no such model"}}, [body(text="half")]]
+
+    with pytest.raises(openai.BadRequestError, match="no such model"):
+        answer(NativeGenerationController(), remote)
+    with pytest.raises(TaskError, match="ended before"):
+        answer(NativeGenerationController(streaming=True), remote)
+    with pytest.raises(ValueError, match="return_context_logits"):
+        answer(NativeGenerationController({"return_context_logits": True}), remote)
