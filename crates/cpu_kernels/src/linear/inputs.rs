@@ -1,0 +1,81 @@
+//! The inputs of an integer product: each row rounded to 8 bits, group by group.
+
+use std::ops::Range;
+
+use super::CodeFormat;
+use super::quantize::{BYTE_LIMITS, hadamard, load_group, peak, to_codes};
+use crate::isa::dispatch;
+use crate::memory::filled_vec;
+use crate::simd::Simd;
+use crate::tile::EvenSplit;
+use crate::{Isa, Pool};
+
+/// One group of one input row.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(super) struct InputGroup<const GROUP: usize> {
+    pub codes: [i8; GROUP],
+    pub scale: f32,
+    /// Starts the integer sum, and so cancels the bias that the weights' codes are stored with.
+    pub correction: i32,
+    /// The sum of the group's values, which is what a weight offset multiplies.
+    pub sum: f32,
+}
+
+/// A batch in `[tile][group][row]` order, so that a tile reads its inputs as one stream.
+pub(super) struct CodedInputs<const GROUP: usize> {
+    groups: Vec<InputGroup<GROUP>>,
+    groups_per_row: usize,
+}
+
+impl<const GROUP: usize> CodedInputs<GROUP> {
+    pub fn new(
+        (isa, pool): (Isa, &Pool),
+        (format, rotated): (CodeFormat, bool),
+        (values, row_len): (&[f32], usize),
+        tiles: EvenSplit,
+    ) -> Self {
+        let (rows, groups_per_row) = (values.len() / row_len, row_len.div_ceil(GROUP));
+        // SAFETY: each (row, group) pair is written once, to a place of its own.
+        let groups = unsafe {
+            filled_vec::<InputGroup<GROUP>>(rows * groups_per_row, |out| {
+                pool.for_each(rows, |row| {
+                    let tile = tiles.range(tiles.part_of(row));
+                    let first = tile.start * groups_per_row + row - tile.start;
+                    let values = &values[row * row_len..][..row_len];
+                    dispatch!(isa, |simd| {
+                        for (index, values) in values.chunks(GROUP).enumerate() {
+                            let group = quantize_inputs(simd, format, rotated, values);
+                            out.at(first + index * tile.len(), 1).write(group);
+                        }
+                    })
+                })
+            })
+        };
+        Self { groups, groups_per_row }
+    }
+
+    /// The inputs of one of the tiles that `new` was given.
+    #[inline(always)]
+    pub fn tile<const ROWS: usize>(&self, rows: &Range<usize>) -> &[[InputGroup<GROUP>; ROWS]] {
+        self.groups[rows.start * self.groups_per_row..rows.end * self.groups_per_row].as_chunks().0
+    }
+}
+
+#[inline(always)]
+fn quantize_inputs<S: Simd, const GROUP: usize>(
+    simd: S,
+    format: CodeFormat,
+    rotated: bool,
+    values: &[f32],
+) -> InputGroup<GROUP> {
+    let mut group = load_group::<S, GROUP>(simd, values);
+    if rotated {
+        hadamard::<S, GROUP>(simd, &mut group);
+    }
+    let step = peak::<S, GROUP>(simd, &group) * (1.0 / BYTE_LIMITS.1);
+    let (codes, code_sum) = to_codes::<S, GROUP>(simd, &group, step, BYTE_LIMITS);
+    let scale = if rotated { step / GROUP as f32 } else { step };
+    let correction = code_sum.wrapping_mul(-format.bias(simd));
+    InputGroup { codes, scale, correction, sum: scale * code_sum as f32 }
+}

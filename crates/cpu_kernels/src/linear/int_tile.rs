@@ -1,0 +1,175 @@
+//! The innermost loop of a quantised linear layer.
+
+use half::f16;
+
+use super::CodeFormat;
+use super::inputs::InputGroup;
+use crate::simd::Simd;
+use crate::simd::ops::*;
+use crate::tile::{Stored, Tile};
+
+const CACHE_LINE: usize = 64;
+
+/// Multiplies `ROWS` rows of inputs by one panel. Each group is summed exactly, in integers, and
+/// then scaled and added in f32, in order.
+///
+/// Meanwhile it prefetches `upcoming`, evenly, so that memory works while the multipliers do.
+#[inline(always)]
+pub(super) fn int_tile<S: Simd, const BITS: usize, const GROUP: usize, const ROWS: usize>(
+    simd: S,
+    format: CodeFormat,
+    panel: &[u8],
+    inputs: &[[InputGroup<GROUP>; ROWS]],
+    upcoming: (*const u8, usize),
+) -> Tile<S, ROWS> {
+    let f = simd.f32();
+    let header_bytes = format.header_bytes() * S::WIDTH;
+    let block_bytes = header_bytes + GROUP * BITS / 8 * S::WIDTH;
+    assert!(panel.len() == inputs.len() * block_bytes);
+    let (mut ahead, lines_per_group) = (upcoming.0, upcoming.1.div_ceil(CACHE_LINE * inputs.len()));
+
+    let mut tile = [[f.zero(); 2]; ROWS];
+    for (index, group) in inputs.iter().enumerate() {
+        for _ in 0..lines_per_group {
+            simd.prefetch(ahead);
+            ahead = ahead.wrapping_add(CACHE_LINE);
+        }
+        // SAFETY: the assertion above puts a whole block at `block`, and blocks keep the panel's
+        // alignment.
+        unsafe {
+            let block = panel.as_ptr().add(index * block_bytes);
+            let words = block.add(header_bytes).cast();
+            let sums = match BITS {
+                4 => sum_nibbles(simd, words, group),
+                _ => sum_bytes(simd, words, group),
+            };
+            let scales = load_header(simd, format, block, 0);
+            for row in 0..ROWS {
+                for half in 0..2 {
+                    let scale = f.mul(scales[half], f.splat(group[row].scale));
+                    let sum = simd.i32().to_float(sums[row][half]);
+                    tile[row][half] = f.mul_add(sum, scale, tile[row][half]);
+                }
+            }
+            if format.has_offsets {
+                let offsets = load_header(simd, format, block, S::WIDTH);
+                for row in 0..ROWS {
+                    for half in 0..2 {
+                        let sum = f.splat(group[row].sum);
+                        tile[row][half] = f.mul_add(sum, offsets[half], tile[row][half]);
+                    }
+                }
+            }
+        }
+    }
+    tile
+}
+
+/// # Safety
+/// `block` must start with at least `first + S::WIDTH` values of the format's scale type.
+#[inline(always)]
+unsafe fn load_header<S: Simd>(
+    simd: S,
+    format: CodeFormat,
+    block: *const u8,
+    first: usize,
+) -> [S::F32; 2] {
+    // SAFETY: the caller's promise.
+    unsafe {
+        if format.wide_scales {
+            f32::load_pair(simd, block.cast::<f32>().add(first))
+        } else {
+            f16::load_pair(simd, block.cast::<f16>().add(first))
+        }
+    }
+}
+
+/// Input codes `4 × word` to `4 × word + 3`, in every lane.
+#[inline(always)]
+fn broadcast<S: Simd, const GROUP: usize>(
+    simd: S,
+    group: &InputGroup<GROUP>,
+    word: usize,
+) -> S::I32 {
+    simd.i32().splat(bytemuck::cast::<[i8; 4], i32>(group.codes.as_chunks().0[word]))
+}
+
+/// # Safety
+/// `words` must hold one group of 8-bit codes.
+#[inline(always)]
+unsafe fn sum_bytes<S: Simd, const GROUP: usize, const ROWS: usize>(
+    simd: S,
+    words: *const i32,
+    group: &[InputGroup<GROUP>; ROWS],
+) -> [[S::I32; 2]; ROWS] {
+    let i = simd.i32();
+    let mut sums = [[i.zero(); 2]; ROWS];
+    if S::BYTE_BIAS != 0 {
+        for row in 0..ROWS {
+            sums[row] = [i.splat(group[row].correction); 2];
+        }
+    }
+    for word in 0..GROUP / 4 {
+        // SAFETY: the caller's promise.
+        let weights = unsafe { load_words(simd, words, word) };
+        for row in 0..ROWS {
+            let inputs = broadcast(simd, &group[row], word);
+            for half in 0..2 {
+                sums[row][half] = simd.dot_bytes(sums[row][half], weights[half], inputs);
+            }
+        }
+    }
+    sums
+}
+
+/// # Safety
+/// `words` must hold one group of 4-bit codes.
+#[inline(always)]
+unsafe fn sum_nibbles<S: Simd, const GROUP: usize, const ROWS: usize>(
+    simd: S,
+    words: *const i32,
+    group: &[InputGroup<GROUP>; ROWS],
+) -> [[S::I32; 2]; ROWS] {
+    let i = simd.i32();
+    let low_nibbles = i.splat(0x0f0f_0f0f);
+    let mut sums = [[i.zero(); 2]; ROWS];
+    if !S::NARROW_SUMS {
+        for row in 0..ROWS {
+            sums[row] = [i.splat(group[row].correction); 2];
+        }
+    }
+    for word in 0..GROUP / 8 {
+        // SAFETY: the caller's promise.
+        let mut packed = unsafe { load_words(simd, words, word) };
+        for nibble in 0..2 {
+            let weights = [i.and(packed[0], low_nibbles), i.and(packed[1], low_nibbles)];
+            for row in 0..ROWS {
+                let inputs = broadcast(simd, &group[row], 2 * word + nibble);
+                for half in 0..2 {
+                    sums[row][half] = simd.dot_nibbles(sums[row][half], weights[half], inputs);
+                }
+            }
+            packed = [i.shift_right::<4>(packed[0]), i.shift_right::<4>(packed[1])];
+        }
+    }
+    if S::NARROW_SUMS {
+        for row in 0..ROWS {
+            for half in 0..2 {
+                let correction = i.splat(group[row].correction);
+                sums[row][half] = i.add(simd.widen_sums(sums[row][half]), correction);
+            }
+        }
+    }
+    sums
+}
+
+/// # Safety
+/// `words` must hold at least `(word + 1) × S::WIDTH` values.
+#[inline(always)]
+unsafe fn load_words<S: Simd>(simd: S, words: *const i32, word: usize) -> [S::I32; 2] {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let first = words.add(word * S::WIDTH);
+        [simd.i32().load_ptr(first), simd.i32().load_ptr(first.add(S::LANES))]
+    }
+}

@@ -1,0 +1,45 @@
+//! Linear layers.
+//!
+//! A matrix is packed into *panels* of two vectors' worth of outputs, each laid out in the order
+//! in which a tile reads it. A product streams every panel past all the rows of the batch once.
+
+mod inputs;
+mod int_tile;
+mod layout;
+mod pack;
+pub mod probe;
+mod product;
+mod quantize;
+
+use layout::Layout;
+pub use layout::{CodeFormat, FloatType};
+pub use pack::{CodedRow, Precision};
+
+use crate::Isa;
+use crate::memory::Buffer;
+
+/// The weights of a linear layer or an embedding table, packed for one instruction set.
+pub struct Matrix {
+    isa: Isa,
+    layout: Layout,
+    outputs: usize,
+    inputs: usize,
+    /// Outputs per panel.
+    width: usize,
+    panels: Buffer,
+}
+
+impl Matrix {
+    pub fn outputs(&self) -> usize {
+        self.outputs
+    }
+
+    pub fn inputs(&self) -> usize {
+        self.inputs
+    }
+
+    fn panel(&self, index: usize) -> &[u8] {
+        let len = self.layout.row_bytes(self.inputs) * self.width;
+        &self.panels[index * len..][..len]
+    }
+}

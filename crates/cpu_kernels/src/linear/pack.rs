@@ -1,0 +1,235 @@
+//! Moving rows of weights into panels, and back out for embedding look-ups.
+
+use std::io;
+
+use super::quantize::{hadamard, load_group, quantize_weights};
+use super::{CodeFormat, FloatType, Layout, Matrix};
+use crate::isa::dispatch;
+use crate::simd::{Simd, store_clipped};
+use crate::tile::with_const;
+use crate::{Arena, Cpu, Isa};
+
+/// How float weights are kept.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Precision {
+    Float(FloatType),
+    /// 8.25 bits per weight.
+    Q8,
+    /// 4.5 bits per weight.
+    Q4,
+}
+
+impl Precision {
+    fn layout(self) -> Layout {
+        let (bits, group) = match self {
+            Self::Float(float) => return Layout::Float(float),
+            Self::Q8 => (8, 64),
+            Self::Q4 => (4, 32),
+        };
+        let format = CodeFormat { bits, group, wide_scales: false, has_offsets: false };
+        Layout::Codes { format, rotated: true }
+    }
+
+    /// The packed size of one output's weights.
+    pub fn row_bytes(self, inputs: usize) -> usize {
+        self.layout().row_bytes(inputs)
+    }
+}
+
+/// One output's weights in a [`CodeFormat`], before packing.
+pub struct CodedRow {
+    pub codes: Vec<i8>,
+    pub scales: Vec<f32>,
+    pub offsets: Vec<f32>,
+}
+
+impl CodedRow {
+    /// Zeros, for `inputs` weights rounded up to whole groups.
+    pub fn new(format: CodeFormat, inputs: usize) -> Self {
+        let groups = inputs.div_ceil(format.group);
+        let codes = vec![0; groups * format.group];
+        Self { codes, scales: vec![0.0; groups], offsets: vec![0.0; groups] }
+    }
+
+    /// Writes the weights that the codes stand for.
+    pub fn to_floats(&self, weights: &mut [f32]) {
+        let group = self.codes.len() / self.scales.len();
+        for (index, (weight, &code)) in weights.iter_mut().zip(&self.codes).enumerate() {
+            *weight = self.scales[index / group] * f32::from(code) + self.offsets[index / group];
+        }
+    }
+}
+
+impl Matrix {
+    /// Packs the rows that `read_row(output, weights)` supplies, rounding them to `precision`.
+    pub fn from_floats(
+        cpu: &Cpu,
+        arena: &mut Arena,
+        precision: Precision,
+        (outputs, inputs): (usize, usize),
+        read_row: impl Fn(usize, &mut [f32]) + Sync,
+    ) -> io::Result<Self> {
+        let layout = precision.layout();
+        Self::pack(cpu, arena, layout, (outputs, inputs), |output, slot, panel| {
+            let mut weights = vec![0.0; inputs];
+            read_row(output, &mut weights);
+            match layout {
+                Layout::Float(float) => {
+                    for (input, &weight) in weights.iter().enumerate() {
+                        float.write(panel, input * slot.width + slot.lane, weight);
+                    }
+                }
+                Layout::Codes { format, .. } => {
+                    slot.write(format, &quantize_row(cpu.isa, format, &weights), panel);
+                }
+            }
+        })
+    }
+
+    /// Packs rows that are already quantised, exactly as `read_row(output, row)` supplies them.
+    pub fn from_codes(
+        cpu: &Cpu,
+        arena: &mut Arena,
+        format: CodeFormat,
+        (outputs, inputs): (usize, usize),
+        read_row: impl Fn(usize, &mut CodedRow) + Sync,
+    ) -> io::Result<Self> {
+        assert!(matches!((format.bits, format.group), (4, 32) | (8, 16 | 32 | 64)));
+        let layout = Layout::Codes { format, rotated: false };
+        Self::pack(cpu, arena, layout, (outputs, inputs), |output, slot, panel| {
+            let mut row = CodedRow::new(format, inputs);
+            read_row(output, &mut row);
+            slot.write(format, &row, panel);
+        })
+    }
+
+    fn pack(
+        cpu: &Cpu,
+        arena: &mut Arena,
+        layout: Layout,
+        (outputs, inputs): (usize, usize),
+        write_row: impl Fn(usize, Slot, &mut [u8]) + Sync,
+    ) -> io::Result<Self> {
+        assert!(outputs > 0 && inputs > 0);
+        let width = Slot::of(cpu.isa, layout, 0).width;
+        let panel_bytes = layout.row_bytes(inputs) * width;
+        let mut panels = arena.allocate(outputs.div_ceil(width) * panel_bytes)?;
+        cpu.pool.for_each_chunk(&mut panels, panel_bytes, |index, panel| {
+            for output in index * width..outputs.min((index + 1) * width) {
+                write_row(output, Slot::of(cpu.isa, layout, output), panel);
+            }
+        });
+        Ok(Self { isa: cpu.isa, layout, outputs, inputs, width, panels })
+    }
+
+    /// The weights of one output, as products see them.
+    pub fn read_row(&self, output: usize, weights: &mut [f32]) {
+        assert!(output < self.outputs && weights.len() == self.inputs);
+        let slot = Slot::of(self.isa, self.layout, output);
+        let panel = self.panel(output / self.width);
+        match self.layout {
+            Layout::Float(float) => {
+                for (input, weight) in weights.iter_mut().enumerate() {
+                    *weight = float.read(panel, input * slot.width + slot.lane);
+                }
+            }
+            Layout::Codes { format, rotated } => {
+                let row = slot.read(format, self.inputs, panel);
+                let mut padded = vec![0.0; row.codes.len()];
+                row.to_floats(&mut padded);
+                if rotated {
+                    with_const!(GROUP = format.group, [32, 64], {
+                        dispatch!(self.isa, |simd| unrotate::<_, GROUP>(simd, &mut padded))
+                    });
+                }
+                weights.copy_from_slice(&padded[..self.inputs]);
+            }
+        }
+    }
+}
+
+fn quantize_row(isa: Isa, format: CodeFormat, weights: &[f32]) -> CodedRow {
+    let mut row = CodedRow::new(format, weights.len());
+    with_const!(GROUP = format.group, [32, 64], {
+        dispatch!(isa, |simd| {
+            for (index, group) in weights.chunks(GROUP).enumerate() {
+                (row.codes.as_chunks_mut().0[index], row.scales[index]) =
+                    quantize_weights::<_, GROUP>(simd, group, format.bits);
+            }
+        })
+    });
+    row
+}
+
+#[inline(always)]
+fn unrotate<S: Simd, const GROUP: usize>(simd: S, weights: &mut [f32]) {
+    for chunk in weights.chunks_mut(GROUP) {
+        let mut group = load_group::<S, GROUP>(simd, chunk);
+        hadamard::<S, GROUP>(simd, &mut group);
+        for (vector, out) in chunk.chunks_mut(S::LANES).enumerate() {
+            store_clipped(simd, group[vector], out);
+        }
+        chunk.iter_mut().for_each(|weight| *weight /= GROUP as f32);
+    }
+}
+
+/// One output's place in its panel.
+#[derive(Clone, Copy)]
+struct Slot {
+    lane: usize,
+    width: usize,
+    code_bias: u8,
+}
+
+impl Slot {
+    fn of(isa: Isa, layout: Layout, output: usize) -> Self {
+        fn on<S: Simd>(simd: S, layout: Layout, output: usize) -> Slot {
+            let code_bias = match layout {
+                Layout::Float(_) => 0,
+                Layout::Codes { format, .. } => format.bias(simd) as u8,
+            };
+            Slot { lane: output % S::WIDTH, width: S::WIDTH, code_bias }
+        }
+        dispatch!(isa, |simd| on(simd, layout, output))
+    }
+
+    fn write(self, format: CodeFormat, row: &CodedRow, panel: &mut [u8]) {
+        let biased = |code: i8| (code as u8).wrapping_add(self.code_bias);
+        let blocks = panel.chunks_exact_mut(format.group_bytes() * self.width);
+        for (index, (block, codes)) in blocks.zip(row.codes.chunks(format.group)).enumerate() {
+            let (header, words) = block.split_at_mut(format.header_bytes() * self.width);
+            format.scale_type().write(header, self.lane, row.scales[index]);
+            if format.has_offsets {
+                format.scale_type().write(header, self.width + self.lane, row.offsets[index]);
+            }
+            let words = words.as_chunks_mut::<4>().0[self.lane..].iter_mut().step_by(self.width);
+            if format.bits == 8 {
+                words.zip(codes.as_chunks().0).for_each(|(word, four)| *word = four.map(biased));
+            } else {
+                for (word, eight) in words.zip(codes.as_chunks::<8>().0) {
+                    *word = std::array::from_fn(|i| biased(eight[i]) | biased(eight[i + 4]) << 4);
+                }
+            }
+        }
+    }
+
+    fn read(self, format: CodeFormat, inputs: usize, panel: &[u8]) -> CodedRow {
+        let mut row = CodedRow::new(format, inputs);
+        let blocks = panel.chunks_exact(format.group_bytes() * self.width);
+        for (index, (block, codes)) in blocks.zip(row.codes.chunks_mut(format.group)).enumerate() {
+            let (header, words) = block.split_at(format.header_bytes() * self.width);
+            row.scales[index] = format.scale_type().read(header, self.lane);
+            if format.has_offsets {
+                row.offsets[index] = format.scale_type().read(header, self.width + self.lane);
+            }
+            let words = words.as_chunks::<4>().0[self.lane..].iter().step_by(self.width);
+            for (word, codes) in words.zip(codes.chunks_mut(32 / format.bits)) {
+                for (i, code) in codes.iter_mut().enumerate() {
+                    let stored = word[i % 4] >> (i / 4 * 4) & u8::MAX >> (8 - format.bits);
+                    *code = stored.wrapping_sub(self.code_bias) as i8;
+                }
+            }
+        }
+        row
+    }
+}

@@ -1,0 +1,144 @@
+//! Rounding one group of floats to integer codes.
+
+use half::f16;
+
+use crate::simd::ops::*;
+use crate::simd::{MAX_LANES, Simd, load_or};
+
+/// One group in registers. Only the first `GROUP / S::LANES` vectors are used; there is room for
+/// the largest group on the narrowest instruction set.
+pub(super) type Group<S> = [<S as rten_simd::Isa>::F32; 16];
+
+/// The first `GROUP` of `values`, filled up with zeros.
+#[inline(always)]
+pub(super) fn load_group<S: Simd, const GROUP: usize>(simd: S, values: &[f32]) -> Group<S> {
+    let mut group = [simd.f32().zero(); 16];
+    if values.len() >= GROUP {
+        for vector in 0..GROUP / S::LANES {
+            group[vector] = simd.f32().load(&values[vector * S::LANES..]);
+        }
+    } else {
+        for vector in 0..GROUP / S::LANES {
+            group[vector] = load_or(simd, values.get(vector * S::LANES..).unwrap_or(&[]), 0.0);
+        }
+    }
+    group
+}
+
+/// The Walsh-Hadamard transform `H`, unscaled, so that `Hw · Hx = GROUP × (w · x)`.
+///
+/// Applied to both weights and inputs it leaves their product alone, but spreads an outlier over
+/// its whole group. The outlier then no longer sets a scale that rounds its neighbours to zero.
+#[inline(always)]
+pub(super) fn hadamard<S: Simd, const GROUP: usize>(simd: S, group: &mut Group<S>) {
+    let (f, vectors) = (simd.f32(), GROUP / S::LANES);
+    for stage in 0..S::LANES.ilog2() {
+        let signs = f.load(&BUTTERFLY_SIGNS[stage as usize]);
+        for vector in 0..vectors {
+            let x = group[vector];
+            group[vector] = f.mul_add(x, signs, simd.swap_lanes(x, 1 << stage));
+        }
+    }
+    for stage in 0..vectors.ilog2() {
+        for low in 0..vectors {
+            let high = low | 1 << stage;
+            if high != low {
+                let (a, b) = (group[low], group[high]);
+                (group[low], group[high]) = (f.add(a, b), f.sub(a, b));
+            }
+        }
+    }
+}
+
+/// For each stage, +1 in the lower lane of every pair and -1 in the upper.
+const BUTTERFLY_SIGNS: [[f32; MAX_LANES]; 4] = [
+    [1., -1., 1., -1., 1., -1., 1., -1., 1., -1., 1., -1., 1., -1., 1., -1.],
+    [1., 1., -1., -1., 1., 1., -1., -1., 1., 1., -1., -1., 1., 1., -1., -1.],
+    [1., 1., 1., 1., -1., -1., -1., -1., 1., 1., 1., 1., -1., -1., -1., -1.],
+    [1., 1., 1., 1., 1., 1., 1., 1., -1., -1., -1., -1., -1., -1., -1., -1.],
+];
+
+/// The largest magnitude, or NaN if there is one: magnitudes order as their bits do.
+#[inline(always)]
+pub(super) fn peak<S: Simd, const GROUP: usize>(simd: S, group: &Group<S>) -> f32 {
+    let mut bits = simd.i32().zero();
+    for vector in 0..GROUP / S::LANES {
+        bits = simd.i32().max(bits, simd.f32().abs(group[vector]).reinterpret_cast());
+    }
+    f32::from_bits(bits.to_array().into_iter().fold(0, i32::max) as u32)
+}
+
+#[inline(always)]
+fn round_within<S: Simd>(simd: S, x: S::F32, factor: f32, limits: (f32, f32)) -> S::F32 {
+    let f = simd.f32();
+    f.round_ties_even(f.clamp(f.mul(x, f.splat(factor)), f.splat(limits.0), f.splat(limits.1)))
+}
+
+/// The codes nearest to `group / scale` within `limits`, and their sum.
+#[inline(always)]
+pub(super) fn to_codes<S: Simd, const GROUP: usize>(
+    simd: S,
+    group: &Group<S>,
+    scale: f32,
+    limits: (f32, f32),
+) -> ([i8; GROUP], i32) {
+    let factor = if scale.is_normal() { scale.recip() } else { 0.0 };
+    let (mut codes, mut sums) = ([0; GROUP], simd.i32().zero());
+    for vector in 0..GROUP / S::LANES {
+        let rounded = simd.f32().to_int_trunc(round_within(simd, group[vector], factor, limits));
+        sums = simd.i32().add(sums, rounded);
+        let lanes = rounded.to_array();
+        for lane in 0..S::LANES {
+            codes[vector * S::LANES + lane] = lanes[lane] as i8;
+        }
+    }
+    (codes, sums.to_array().into_iter().fold(0, i32::wrapping_add))
+}
+
+pub(super) const BYTE_LIMITS: (f32, f32) = (-127.0, 127.0);
+const NIBBLE_LIMITS: (f32, f32) = (-8.0, 7.0);
+
+/// Rotates a group of weights and rounds it to `bits` bits. The scale is exact in f16.
+#[inline(always)]
+pub(super) fn quantize_weights<S: Simd, const GROUP: usize>(
+    simd: S,
+    weights: &[f32],
+    bits: usize,
+) -> ([i8; GROUP], f32) {
+    let mut group = load_group::<S, GROUP>(simd, weights);
+    hadamard::<S, GROUP>(simd, &mut group);
+    let peak = peak::<S, GROUP>(simd, &group);
+    let (scale, limits) = match bits {
+        4 => (best_nibble_scale::<S, GROUP>(simd, &group, peak), NIBBLE_LIMITS),
+        _ => (peak / BYTE_LIMITS.1, BYTE_LIMITS),
+    };
+    let scale = f16::from_f32(scale).to_f32();
+    (to_codes::<S, GROUP>(simd, &group, scale, limits).0, scale)
+}
+
+/// The scale with the least squared error among a few ways of rounding. With sixteen levels it
+/// often pays to clip the peak, or to flip the sign so that the peak gets the longer side.
+#[inline(always)]
+fn best_nibble_scale<S: Simd, const GROUP: usize>(simd: S, group: &Group<S>, peak: f32) -> f32 {
+    const PEAK_LEVELS: [f32; 8] = [6.7, 7.0, 7.3, 7.6, 7.9, 8.2, 8.5, 8.9];
+    let f = simd.f32();
+    let (mut best_scale, mut best_gain) = (peak / 7.0, 0.0);
+    for level in PEAK_LEVELS {
+        for factor in [level / peak, -level / peak] {
+            let (mut cross, mut square) = (f.zero(), f.zero());
+            for vector in 0..GROUP / S::LANES {
+                let codes = round_within(simd, group[vector], factor, NIBBLE_LIMITS);
+                cross = f.mul_add(codes, group[vector], cross);
+                square = f.mul_add(codes, codes, square);
+            }
+            // Least squares: for these codes, this scale removes `gain` from the error.
+            let cross = f.sum(cross);
+            let scale = cross / f.sum(square);
+            let gain = scale * cross;
+            if gain > best_gain {
+                (best_scale, best_gain) = (scale, gain);
+            }
+        }
+    }
+    best_scale
+}

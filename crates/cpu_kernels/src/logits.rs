@@ -1,0 +1,61 @@
+//! The two passes of a softmax, for attention and for sampling.
+
+use rten_simd::SimdUnaryOp;
+use rten_vecmath::Exp;
+
+use crate::Isa;
+use crate::isa::dispatch;
+use crate::simd::ops::*;
+use crate::simd::{Simd, load_or, store_clipped};
+
+/// The largest of `logits`. Unspecified if one is NaN.
+pub fn max_logit(isa: Isa, logits: &[f32]) -> f32 {
+    dispatch!(isa, |simd| maximum(simd, logits))
+}
+
+/// `ln Σ exp(logit)`. Not finite if a logit is NaN or +∞, or if all are -∞.
+pub fn log_sum_exp(isa: Isa, logits: &[f32]) -> f32 {
+    #[inline(always)]
+    fn on<S: Simd>(simd: S, logits: &[f32]) -> f32 {
+        let (f, max) = (simd.f32(), maximum(simd, logits));
+        let mut sums = f.zero();
+        for chunk in logits.chunks(S::LANES) {
+            sums = f.add(sums, shifted_exp(simd, chunk, max, 1.0));
+        }
+        max + f.sum(sums).ln()
+    }
+    dispatch!(isa, |simd| on(simd, logits))
+}
+
+/// Replaces each logit by `exp((logit - max) × factor)` and returns their sum.
+pub fn scaled_exp(isa: Isa, logits: &mut [f32], factor: f32) -> f32 {
+    dispatch!(isa, |simd| exp_in_place(simd, logits, factor))
+}
+
+#[inline(always)]
+pub(crate) fn exp_in_place<S: Simd>(simd: S, logits: &mut [f32], factor: f32) -> f32 {
+    let (f, max) = (simd.f32(), maximum(simd, logits));
+    let mut sums = f.zero();
+    for chunk in logits.chunks_mut(S::LANES) {
+        let weights = shifted_exp(simd, chunk, max, factor);
+        sums = f.add(sums, weights);
+        store_clipped(simd, weights, chunk);
+    }
+    f.sum(sums)
+}
+
+#[inline(always)]
+fn shifted_exp<S: Simd>(simd: S, logits: &[f32], max: f32, factor: f32) -> S::F32 {
+    let f = simd.f32();
+    let shifted = f.sub(load_or(simd, logits, f32::NEG_INFINITY), f.splat(max));
+    Exp::apply(simd, f.mul(shifted, f.splat(factor)))
+}
+
+#[inline(always)]
+fn maximum<S: Simd>(simd: S, values: &[f32]) -> f32 {
+    let mut max = simd.f32().splat(f32::NEG_INFINITY);
+    for chunk in values.chunks(S::LANES) {
+        max = simd.f32().max(max, load_or(simd, chunk, f32::NEG_INFINITY));
+    }
+    simd.max_lane(max)
+}

@@ -1,0 +1,227 @@
+//! Fork and join in about a microsecond.
+//!
+//! A decode step forks some two hundred times in a few milliseconds, too often for workers that
+//! sleep between jobs. These spin briefly and then park. A job waits only for the workers that
+//! joined it, so one that the system has descheduled holds nobody up.
+
+use std::any::Any;
+use std::cell::UnsafeCell;
+use std::io;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+use std::sync::{Arc, Mutex, OnceLock};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use crate::memory::Scatter;
+
+/// Longer than the gap between two steps, short enough to cost nothing when idle.
+const SPIN_TIME: Duration = Duration::from_micros(500);
+
+// The gate is one word: the job's number, whether workers may still join, and how many are in.
+const NEXT_JOB: u64 = 1 << 32;
+const OPEN: u64 = 1 << 31;
+const MEMBERS: u64 = OPEN - 1;
+
+type Task<'a> = dyn Fn(usize) + Sync + 'a;
+
+/// A fixed set of threads, of which the caller is one.
+pub struct Pool {
+    shared: Arc<Shared>,
+    workers: Vec<JoinHandle<()>>,
+    busy: AtomicBool,
+}
+
+struct Shared {
+    gate: AtomicU64,
+    /// Written while the gate is shut and empty; read by those inside it.
+    job: UnsafeCell<(&'static Task<'static>, usize)>,
+    cursors: Vec<Cursor>,
+    stopping: AtomicBool,
+    panic: Mutex<Option<Box<dyn Any + Send>>>,
+}
+
+// SAFETY: the gate orders every access to `job`.
+unsafe impl Sync for Shared {}
+
+/// The next item of one thread's share, on a cache line of its own.
+#[derive(Default)]
+#[repr(align(128))]
+struct Cursor(AtomicUsize);
+
+impl Pool {
+    pub fn new(threads: usize) -> io::Result<Self> {
+        let shared = Arc::new(Shared {
+            gate: AtomicU64::new(0),
+            job: UnsafeCell::new((&|_| (), 0)),
+            cursors: (0..threads.max(1)).map(|_| Cursor::default()).collect(),
+            stopping: AtomicBool::new(false),
+            panic: Mutex::new(None),
+        });
+        let mut pool = Self { shared, workers: Vec::new(), busy: AtomicBool::new(false) };
+        for index in 1..threads {
+            let shared = pool.shared.clone();
+            let builder = thread::Builder::new().name(format!("scaffold-pool-{index}"));
+            pool.workers.push(builder.spawn(move || shared.serve(index))?);
+        }
+        Ok(pool)
+    }
+
+    pub fn threads(&self) -> usize {
+        self.shared.cursors.len()
+    }
+
+    /// Calls `task` once for each index below `count`. A panic in it reaches the caller.
+    ///
+    /// Each thread starts on a contiguous share of the indices, which keeps its reads sequential,
+    /// and then helps with the others' shares.
+    pub fn for_each(&self, count: usize, task: impl Fn(usize) + Sync) {
+        if count <= 1 || self.workers.is_empty() || self.busy.swap(true, Acquire) {
+            return (0..count).for_each(task);
+        }
+        let shared = &*self.shared;
+        // SAFETY: `busy` admits one caller, and the last job left the gate shut and empty. The
+        // borrow outlives its use, because this function returns only once the gate is so again.
+        unsafe {
+            let task = std::mem::transmute::<&Task<'_>, &'static Task<'static>>(&task);
+            *shared.job.get() = (task, count);
+        }
+        for (share, cursor) in shared.cursors.iter().enumerate() {
+            cursor.0.store(share * count / self.threads(), Relaxed);
+        }
+        shared.gate.fetch_add(NEXT_JOB | OPEN, Release);
+        self.workers.iter().for_each(|worker| worker.thread().unpark());
+
+        shared.work(0, &task, count);
+        shared.gate.fetch_and(!OPEN, Relaxed);
+        let mut spins = 0;
+        while shared.gate.load(Acquire) & MEMBERS != 0 {
+            pause(&mut spins);
+        }
+        let panic = shared.panic.lock().unwrap().take();
+        self.busy.store(false, Release);
+        if let Some(panic) = panic {
+            resume_unwind(panic);
+        }
+    }
+
+    /// `task(index)` for each index below `count`, in order.
+    pub fn map<T: Send + Sync>(&self, count: usize, task: impl Fn(usize) -> T + Sync) -> Vec<T> {
+        let slots: Vec<OnceLock<T>> = (0..count).map(|_| OnceLock::new()).collect();
+        self.for_each(count, |index| _ = slots[index].set(task(index)));
+        slots.into_iter().filter_map(OnceLock::into_inner).collect()
+    }
+
+    /// The parallel form of `items.chunks_exact_mut(len).enumerate().for_each(task)`.
+    pub fn for_each_chunk<T: Send>(
+        &self,
+        items: &mut [T],
+        len: usize,
+        task: impl Fn(usize, &mut [T]) + Sync,
+    ) {
+        let count = items.len() / len;
+        let items = Scatter::new(items);
+        self.for_each(count, |index| {
+            // SAFETY: each index is visited once, and chunks do not overlap.
+            task(index, unsafe { std::slice::from_raw_parts_mut(items.at(index * len, len), len) });
+        });
+    }
+}
+
+impl Drop for Pool {
+    fn drop(&mut self) {
+        self.shared.stopping.store(true, Release);
+        for worker in self.workers.drain(..) {
+            worker.thread().unpark();
+            let _ = worker.join();
+        }
+    }
+}
+
+impl Shared {
+    fn serve(&self, index: usize) {
+        let mut last_job = 0;
+        while let Some(job) = self.join_job_after(last_job) {
+            last_job = job;
+            // SAFETY: this thread is inside the gate.
+            let (task, count) = unsafe { *self.job.get() };
+            self.work(index, task, count);
+            self.gate.fetch_sub(1, Release);
+        }
+    }
+
+    /// Waits for a new job and enters its gate. `None` means that the pool is stopping.
+    fn join_job_after(&self, last_job: u64) -> Option<u64> {
+        let (mut idle_since, mut spins) = (Instant::now(), 0);
+        while !self.stopping.load(Acquire) {
+            let gate = self.gate.load(Relaxed);
+            if gate & OPEN != 0 && gate / NEXT_JOB != last_job {
+                if self.gate.compare_exchange(gate, gate + 1, Acquire, Relaxed).is_ok() {
+                    return Some(gate / NEXT_JOB);
+                }
+            } else if pause(&mut spins) && idle_since.elapsed() > SPIN_TIME {
+                thread::park();
+                (idle_since, spins) = (Instant::now(), 0);
+            }
+        }
+        None
+    }
+
+    fn work(&self, first_share: usize, task: &Task, count: usize) {
+        let shares = self.cursors.len();
+        let outcome = catch_unwind(AssertUnwindSafe(|| {
+            for share in (first_share..shares).chain(0..first_share) {
+                let end = (share + 1) * count / shares;
+                let claims = std::iter::repeat_with(|| self.cursors[share].0.fetch_add(1, Relaxed));
+                claims.take_while(|&index| index < end).for_each(task);
+            }
+        }));
+        if let Err(panic) = outcome {
+            *self.panic.lock().unwrap() = Some(panic);
+        }
+    }
+}
+
+/// One turn of a wait: a spin at first, then an offer of the core to others. True if it yielded.
+fn pause(spins: &mut u32) -> bool {
+    *spins = spins.saturating_add(1);
+    let yields = *spins > 1000;
+    if yields {
+        thread::yield_now();
+    } else {
+        std::hint::spin_loop();
+    }
+    yields
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_index_runs_once_for_any_thread_count() {
+        for threads in [1, 2, 5] {
+            let pool = Pool::new(threads).unwrap();
+            for count in (0..40).cycle().take(400) {
+                let mut visits = vec![0; count];
+                pool.for_each_chunk(&mut visits, 1, |index, visit| visit[0] += index + 1);
+                assert_eq!(visits, (1..=count).collect::<Vec<_>>());
+            }
+        }
+    }
+
+    #[test]
+    fn a_panic_reaches_the_caller_and_the_pool_lives_on() {
+        let pool = Pool::new(3).unwrap();
+        let job = AssertUnwindSafe(|| pool.for_each(64, |index| assert_ne!(index, 60)));
+        assert!(catch_unwind(job).is_err());
+        assert_eq!(pool.map(3, |index| index * 2), [0, 2, 4]);
+    }
+
+    #[test]
+    fn a_nested_job_runs_on_its_own_thread() {
+        let pool = Pool::new(2).unwrap();
+        assert_eq!(pool.map(2, |i| pool.map(2, |j| 2 * i + j)), [[0, 1], [2, 3]]);
+    }
+}

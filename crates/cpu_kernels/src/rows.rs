@@ -1,0 +1,160 @@
+//! Operations on one token at a time: norms, activations and rotary embeddings.
+
+use rten_simd::SimdUnaryOp;
+use rten_vecmath::{ApproxGelu, Gelu, Silu};
+
+use crate::Cpu;
+use crate::isa::dispatch;
+use crate::simd::ops::*;
+use crate::simd::{Simd, load_or, store_clipped};
+
+/// Builds a matrix from `input`, row by row, in parallel.
+fn map_rows(
+    cpu: &Cpu,
+    input: &[f32],
+    (input_len, output_len): (usize, usize),
+    map: impl Fn(usize, &[f32], &mut [f32]) + Sync,
+) -> Vec<f32> {
+    let rows = input.len() / input_len;
+    assert_eq!(input.len(), rows * input_len);
+    // SAFETY: each row is zeroed, by the one thread that visits it, before it is borrowed.
+    unsafe {
+        crate::memory::filled_vec::<f32>(rows * output_len, |out| {
+            cpu.pool.for_each(rows, |row| {
+                let out = out.at(row * output_len, output_len);
+                out.write_bytes(0, output_len);
+                let out = std::slice::from_raw_parts_mut(out, output_len);
+                map(row, &input[row * input_len..][..input_len], out);
+            })
+        })
+    }
+}
+
+/// RMS norm, or layer norm if `centered`.
+pub struct Norm {
+    pub weight: Vec<f32>,
+    pub bias: Option<Vec<f32>>,
+    pub centered: bool,
+    pub epsilon: f32,
+}
+
+impl Norm {
+    /// Normalises each row of `input`.
+    pub fn apply(&self, cpu: &Cpu, input: &[f32]) -> Vec<f32> {
+        map_rows(cpu, input, (self.weight.len(), self.weight.len()), |_, row, out| {
+            dispatch!(cpu.isa, |simd| self.apply_to_row(simd, row, out))
+        })
+    }
+
+    #[inline(always)]
+    fn apply_to_row<S: Simd>(&self, simd: S, row: &[f32], out: &mut [f32]) {
+        let f = simd.f32();
+        let mut mean = 0.0;
+        if self.centered {
+            let mut sums = f.zero();
+            for chunk in row.chunks(S::LANES) {
+                sums = f.add(sums, load_or(simd, chunk, 0.0));
+            }
+            mean = f.sum(sums) / row.len() as f32;
+        }
+        let mut squares = f.zero();
+        for chunk in row.chunks(S::LANES) {
+            let deviation = f.sub(load_or(simd, chunk, mean), f.splat(mean));
+            squares = f.mul_add(deviation, deviation, squares);
+        }
+        let factor = (f.sum(squares) / row.len() as f32 + self.epsilon).sqrt().recip();
+        for ((out, value), weight) in out.iter_mut().zip(row).zip(&self.weight) {
+            *out = (value - mean) * factor * weight;
+        }
+        if let Some(bias) = &self.bias {
+            out.iter_mut().zip(bias).for_each(|(out, bias)| *out += bias);
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Activation {
+    Silu,
+    Gelu,
+    /// GELU by its tanh approximation.
+    GeluTanh,
+    Relu,
+}
+
+/// Applies `activation` to rows of `width` values. If `gated`, each input row is twice as long,
+/// and its second half multiplies the result.
+pub fn activate(
+    cpu: &Cpu,
+    activation: Activation,
+    input: &[f32],
+    width: usize,
+    gated: bool,
+) -> Vec<f32> {
+    let input_len = if gated { 2 * width } else { width };
+    map_rows(cpu, input, (input_len, width), |_, row, out| {
+        dispatch!(cpu.isa, |simd| activate_row(simd, activation, row, out))
+    })
+}
+
+#[inline(always)]
+fn activate_row<S: Simd>(simd: S, activation: Activation, row: &[f32], out: &mut [f32]) {
+    let f = simd.f32();
+    let (values, factors) = row.split_at(out.len());
+    for start in (0..out.len()).step_by(S::LANES) {
+        let x = load_or(simd, &values[start..], 0.0);
+        let mut y = match activation {
+            Activation::Silu => Silu {}.eval(simd, x),
+            Activation::Gelu => Gelu {}.eval(simd, x),
+            Activation::GeluTanh => ApproxGelu {}.eval(simd, x),
+            Activation::Relu => f.max(f.zero(), x),
+        };
+        if !factors.is_empty() {
+            y = f.mul(y, load_or(simd, &factors[start..], 0.0));
+        }
+        store_clipped(simd, y, &mut out[start..]);
+    }
+}
+
+/// What happens to query and key heads before attention: an optional norm, then RoPE.
+pub struct HeadRotation<'a> {
+    pub query_heads: usize,
+    pub kv_heads: usize,
+    pub head_dim: usize,
+    /// For query heads and for key heads.
+    pub norms: Option<&'a [Norm; 2]>,
+    /// For each token, `pairs` cosines and then `pairs` sines. Dimension `i` of a head turns with
+    /// dimension `i + pairs`; those past `2 × pairs` stay as they are.
+    pub angles: &'a [f32],
+    pub pairs: usize,
+}
+
+impl HeadRotation<'_> {
+    /// Transforms rows of `[queries | keys | values]`.
+    pub fn apply(&self, cpu: &Cpu, qkv: &[f32]) -> Vec<f32> {
+        let row_len = (self.query_heads + 2 * self.kv_heads) * self.head_dim;
+        map_rows(cpu, qkv, (row_len, row_len), |token, row, out| {
+            dispatch!(cpu.isa, |simd| self.apply_to_row(simd, token, row, out))
+        })
+    }
+
+    #[inline(always)]
+    fn apply_to_row<S: Simd>(&self, simd: S, token: usize, row: &[f32], out: &mut [f32]) {
+        let (f, pairs) = (simd.f32(), self.pairs);
+        let (cosines, sines) = self.angles[token * 2 * pairs..][..2 * pairs].split_at(pairs);
+        out.copy_from_slice(row);
+        let heads = row.chunks(self.head_dim).zip(out.chunks_mut(self.head_dim));
+        for (index, (head, out)) in heads.take(self.query_heads + self.kv_heads).enumerate() {
+            if let Some(norms) = self.norms {
+                norms[usize::from(index >= self.query_heads)].apply_to_row(simd, head, out);
+            }
+            let (first, second) = out[..2 * pairs].split_at_mut(pairs);
+            for at in (0..pairs).step_by(S::LANES) {
+                let (a, b) = (load_or(simd, &first[at..], 0.0), load_or(simd, &second[at..], 0.0));
+                let cos = load_or(simd, &cosines[at..], 0.0);
+                let sin = load_or(simd, &sines[at..], 0.0);
+                store_clipped(simd, f.sub(f.mul(a, cos), f.mul(b, sin)), &mut first[at..]);
+                store_clipped(simd, f.add(f.mul(b, cos), f.mul(a, sin)), &mut second[at..]);
+            }
+        }
+    }
+}

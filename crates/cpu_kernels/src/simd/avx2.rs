@@ -1,0 +1,78 @@
+//! AVX2 with FMA and F16C: 16 registers of 8 lanes.
+
+use std::arch::asm;
+use std::arch::x86_64::*;
+
+use rten_simd::isa::Avx2Isa;
+
+use super::Simd;
+
+/// Hides a running sum from the optimiser, which would otherwise turn each chain of integer
+/// additions into a tree and spill its branches.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn pin(mut sums: __m256i) -> __m256i {
+    // SAFETY: the assembly is empty.
+    unsafe { asm!("/* {} */", inout(ymm_reg) sums, options(nomem, nostack, preserves_flags)) };
+    sums
+}
+
+impl Simd for Avx2Isa {
+    const INT_ROWS: usize = 4;
+    const NARROW_SUMS: bool = true;
+
+    #[inline(always)]
+    fn vectorize<R>(self, kernel: impl FnOnce() -> R) -> R {
+        #[target_feature(enable = "avx2,fma,f16c")]
+        fn enabled<R>(kernel: impl FnOnce() -> R) -> R {
+            kernel()
+        }
+        // SAFETY: `Avx2Isa::new` detected these features.
+        unsafe { enabled(kernel) }
+    }
+
+    #[inline(always)]
+    fn dot_bytes(self, sums: Self::I32, weights: Self::I32, inputs: Self::I32) -> Self::I32 {
+        // The multiply is unsigned by signed and saturates at 16 bits. With the weights' signs
+        // moved onto the inputs, a pair of products is at most 2 × 128 × 127, which fits.
+        // SAFETY: `self` proves AVX2.
+        unsafe {
+            let signed = _mm256_sign_epi8(inputs.0, weights.0);
+            let pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(weights.0), signed);
+            pin(_mm256_add_epi32(sums.0, self.widen_sums(pairs.into()).0))
+        }
+        .into()
+    }
+
+    #[inline(always)]
+    fn dot_nibbles(self, sums: Self::I32, weights: Self::I32, inputs: Self::I32) -> Self::I32 {
+        // Eight pairs of products are at most 16 × 15 × 127, which fits in 16 bits.
+        // SAFETY: `self` proves AVX2.
+        unsafe { pin(_mm256_add_epi16(sums.0, _mm256_maddubs_epi16(weights.0, inputs.0))) }.into()
+    }
+
+    #[inline(always)]
+    fn widen_sums(self, sums: Self::I32) -> Self::I32 {
+        // SAFETY: `self` proves AVX2.
+        unsafe { _mm256_madd_epi16(sums.0, _mm256_set1_epi16(1)) }.into()
+    }
+
+    #[inline(always)]
+    fn swap_lanes(self, x: Self::F32, distance: usize) -> Self::F32 {
+        // SAFETY: `self` proves AVX.
+        unsafe {
+            match distance {
+                1 => _mm256_permute_ps::<0b10_11_00_01>(x.0),
+                2 => _mm256_permute_ps::<0b01_00_11_10>(x.0),
+                _ => _mm256_permute2f128_ps::<1>(x.0, x.0),
+            }
+        }
+        .into()
+    }
+
+    #[inline(always)]
+    fn prefetch(self, address: *const u8) {
+        // SAFETY: a prefetch never faults.
+        unsafe { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
+    }
+}

@@ -1,0 +1,48 @@
+//! AVX-512 with VNNI: 32 registers of 16 lanes, and a dot product of bytes in one instruction.
+
+use std::arch::x86_64::*;
+
+use rten_simd::isa::Avx512Isa;
+
+use super::Simd;
+
+impl Simd for Avx512Isa {
+    const INT_ROWS: usize = 6;
+    const BYTE_BIAS: i32 = 128;
+
+    #[inline(always)]
+    fn vectorize<R>(self, kernel: impl FnOnce() -> R) -> R {
+        #[target_feature(enable = "avx512f,avx512vl,avx512bw,avx512dq,avx512vnni,f16c")]
+        fn enabled<R>(kernel: impl FnOnce() -> R) -> R {
+            kernel()
+        }
+        // SAFETY: `Isa::available` detected these features.
+        unsafe { enabled(kernel) }
+    }
+
+    #[inline(always)]
+    fn dot_bytes(self, sums: Self::I32, weights: Self::I32, inputs: Self::I32) -> Self::I32 {
+        // SAFETY: `Isa::available` detected VNNI.
+        unsafe { _mm512_dpbusd_epi32(sums.0, weights.0, inputs.0) }.into()
+    }
+
+    #[inline(always)]
+    fn swap_lanes(self, x: Self::F32, distance: usize) -> Self::F32 {
+        // SAFETY: `self` proves AVX-512F.
+        unsafe {
+            match distance {
+                1 => _mm512_permute_ps::<0b10_11_00_01>(x.0),
+                2 => _mm512_permute_ps::<0b01_00_11_10>(x.0),
+                4 => _mm512_shuffle_f32x4::<0b10_11_00_01>(x.0, x.0),
+                _ => _mm512_shuffle_f32x4::<0b01_00_11_10>(x.0, x.0),
+            }
+        }
+        .into()
+    }
+
+    #[inline(always)]
+    fn prefetch(self, address: *const u8) {
+        // SAFETY: a prefetch never faults.
+        unsafe { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
+    }
+}

@@ -1,0 +1,96 @@
+//! The few vector operations that differ by instruction set and that `rten-simd` lacks.
+
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
+#[cfg(target_arch = "aarch64")]
+mod neon;
+mod portable;
+
+/// `rten-simd`'s operations, for kernels to import at once.
+pub(crate) mod ops {
+    pub(crate) use rten_simd::Simd as _;
+    pub(crate) use rten_simd::ops::*;
+}
+use ops::*;
+
+/// An instruction set. Values come only out of an [`Isa`](crate::Isa), so holding one proves
+/// that the CPU has every feature that `vectorize` enables.
+pub(crate) trait Simd: rten_simd::Isa {
+    /// 32-bit lanes in a vector.
+    const LANES: usize = size_of::<Self::F32>() / 4;
+    /// The outputs in one tile: two vectors, one output per lane, so nothing sums across lanes.
+    const WIDTH: usize = 2 * Self::LANES;
+    /// The most rows in an integer tile; more would spill its sums out of the registers.
+    const INT_ROWS: usize;
+    /// Added to 8-bit weight codes at packing, where `dot_bytes` takes them unsigned.
+    const BYTE_BIAS: i32 = 0;
+    /// Whether `dot_nibbles` keeps 16-bit sums, which `widen_sums` must finish.
+    const NARROW_SUMS: bool = false;
+
+    /// Runs `kernel` in a function that is compiled with this instruction set enabled.
+    fn vectorize<R>(self, kernel: impl FnOnce() -> R) -> R;
+
+    /// Adds to each lane the dot product of its four weight bytes and its four input bytes.
+    /// Inputs lie within ±127.
+    fn dot_bytes(self, sums: Self::I32, weights: Self::I32, inputs: Self::I32) -> Self::I32;
+
+    /// `dot_bytes` for weights from 0 to 15. At most eight calls may add to one sum.
+    #[inline(always)]
+    fn dot_nibbles(self, sums: Self::I32, weights: Self::I32, inputs: Self::I32) -> Self::I32 {
+        self.dot_bytes(sums, weights, inputs)
+    }
+
+    #[inline(always)]
+    fn widen_sums(self, sums: Self::I32) -> Self::I32 {
+        sums
+    }
+
+    /// Exchanges each lane `i` with lane `i ^ distance`, for a power of two below `LANES`.
+    #[inline(always)]
+    fn swap_lanes(self, x: Self::F32, distance: usize) -> Self::F32 {
+        let (lanes, mut swapped) = (x.to_array(), [0.0; MAX_LANES]);
+        for lane in 0..Self::LANES {
+            swapped[lane] = lanes[lane ^ distance];
+        }
+        self.f32().load(&swapped)
+    }
+
+    /// The largest lane. Unspecified if one is NaN.
+    #[inline(always)]
+    fn max_lane(self, mut x: Self::F32) -> f32 {
+        for stage in 0..Self::LANES.ilog2() {
+            x = self.f32().max(x, self.swap_lanes(x, 1 << stage));
+        }
+        x.to_array()[0]
+    }
+
+    /// Asks for the cache line at `address`, which need not be valid.
+    #[inline(always)]
+    fn prefetch(self, _address: *const u8) {}
+}
+
+pub(crate) const MAX_LANES: usize = 16;
+
+/// The vector at the start of `values`, filled up with `fill` if they run out.
+#[inline(always)]
+pub(crate) fn load_or<S: Simd>(simd: S, values: &[f32], fill: f32) -> S::F32 {
+    let f = simd.f32();
+    if values.len() >= S::LANES {
+        return f.load(values);
+    }
+    let (head, mask) = f.load_pad(values);
+    f.select(head, f.splat(fill), mask)
+}
+
+/// Stores as much of `x` as `out` has room for.
+#[inline(always)]
+pub(crate) fn store_clipped<S: Simd>(simd: S, x: S::F32, out: &mut [f32]) {
+    if out.len() >= S::LANES {
+        simd.f32().store(x, out);
+    } else {
+        let room = out.len();
+        out.copy_from_slice(&x.to_array().as_ref()[..room]);
+    }
+}

@@ -1,0 +1,26 @@
+//! Plain Rust on arrays of four lanes, for any CPU.
+
+use rten_simd::isa::GenericIsa;
+
+use super::Simd;
+use super::ops::*;
+
+impl Simd for GenericIsa {
+    const INT_ROWS: usize = 2;
+
+    #[inline(always)]
+    fn vectorize<R>(self, kernel: impl FnOnce() -> R) -> R {
+        kernel()
+    }
+
+    #[inline(always)]
+    fn dot_bytes(self, sums: Self::I32, weights: Self::I32, inputs: Self::I32) -> Self::I32 {
+        let weights = weights.reinterpret_cast::<Self::I8>().to_array();
+        let inputs = inputs.reinterpret_cast::<Self::I8>().to_array();
+        let mut sums = sums.to_array();
+        for byte in 0..weights.len() {
+            sums[byte / 4] += i32::from(weights[byte]) * i32::from(inputs[byte]);
+        }
+        self.i32().load(&sums)
+    }
+}

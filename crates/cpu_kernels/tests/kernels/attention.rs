@@ -1,0 +1,113 @@
+use candle_core::{Result, Tensor};
+use cpu_kernels::{AttentionPlan, CacheShape, Cpu, KvCache, Place};
+
+use crate::{assert_close, cpus, random, tensor, values};
+
+const SCALE: f32 = 0.4;
+const LAYER: usize = 1;
+
+fn shape(query_heads: usize, kv_heads: usize, head_dim: usize, half_precision: bool) -> CacheShape {
+    CacheShape { layers: 2, query_heads, kv_heads, head_dim, half_precision }
+}
+
+fn row_len(shape: CacheShape) -> usize {
+    (shape.query_heads + 2 * shape.kv_heads) * shape.head_dim
+}
+
+fn places(pages: &[u32], positions: std::ops::Range<usize>) -> Vec<Place<'_>> {
+    positions.map(|position| Place { pages, position }).collect()
+}
+
+fn store_and_attend(
+    cpu: &Cpu,
+    (cache, shape): (&mut KvCache, CacheShape),
+    places: &[Place],
+    qkv: &[f32],
+    window: Option<usize>,
+) -> Vec<f32> {
+    cache.store(cpu, LAYER, places, qkv);
+    cache.attend(cpu, LAYER, &AttentionPlan::new(shape, places, window), qkv, SCALE)
+}
+
+fn candle_attention(shape: CacheShape, qkv: &[f32], window: Option<usize>) -> Result<Vec<f32>> {
+    let tokens = qkv.len() / row_len(shape);
+    let heads = tensor(qkv, (tokens, row_len(shape) / shape.head_dim, shape.head_dim));
+    let head = |index: usize| heads.get_on_dim(1, index)?.contiguous();
+    let mask = (0..tokens * tokens).map(|i| {
+        let (query, key) = (i / tokens, i % tokens);
+        let seen = key <= query && window.is_none_or(|window| query - key < window);
+        if seen { 0.0 } else { f32::NEG_INFINITY }
+    });
+    let mask = tensor(&mask.collect::<Vec<_>>(), (tokens, tokens));
+    let outputs = (0..shape.query_heads).map(|index| {
+        let key = shape.query_heads + index / (shape.query_heads / shape.kv_heads);
+        let scores = ((head(index)?.matmul(&head(key)?.t()?)? * f64::from(SCALE))? + &mask)?;
+        candle_nn::ops::softmax_last_dim(&scores)?.matmul(&head(key + shape.kv_heads)?)
+    });
+    Ok(values(&Tensor::cat(&outputs.collect::<Result<Vec<_>>>()?, 1)?))
+}
+
+#[test]
+fn attention_matches_candle_on_scattered_pages() {
+    for (query_heads, kv_heads, head_dim) in [(6, 2, 64), (3, 3, 10), (7, 1, 40)] {
+        for (half_precision, tolerance) in [(false, 1e-5), (true, 1e-3)] {
+            for window in [None, Some(1), Some(8), Some(40)] {
+                let shape = shape(query_heads, kv_heads, head_dim, half_precision);
+                let qkv = random(1, 75 * row_len(shape));
+                let expected = candle_attention(shape, &qkv, window).unwrap();
+                for cpu in cpus(2) {
+                    let cache = (&mut KvCache::new(shape, 5).unwrap(), shape);
+                    let places = places(&[4, 0, 2], 0..75);
+                    let actual = store_and_attend(&cpu, cache, &places, &qkv, window);
+                    assert_close(&cpu, &actual, &expected, tolerance);
+                }
+            }
+        }
+    }
+}
+
+#[test]
+fn a_token_gives_the_same_bits_whoever_shares_its_pages() {
+    let shape = shape(6, 2, 24, true);
+    let len = row_len(shape);
+    let (prefix, tails) = (random(1, 70 * len), random(2, 3 * len));
+    let tables = [[0, 1, 2], [0, 1, 3], [0, 1, 4]];
+    for (alone, together) in cpus(1).zip(cpus(3)) {
+        for window in [None, Some(20)] {
+            let cache = &mut KvCache::new(shape, 5).unwrap();
+            let prompt = places(&tables[0], 0..70);
+            let mut run = |cpu, places: &[Place], qkv: &[f32]| {
+                store_and_attend(cpu, (&mut *cache, shape), places, qkv, window)
+            };
+            let mut one_by_one = Vec::new();
+            for (place, qkv) in prompt.iter().zip(prefix.chunks(len)) {
+                one_by_one.extend(run(&alone, &[*place], qkv));
+            }
+            assert_eq!(run(&together, &prompt, &prefix), one_by_one);
+
+            let last = places(&tables[0], 70..71);
+            let expected: Vec<f32> =
+                tails.chunks(len).flat_map(|t| run(&alone, &last, t)).collect();
+            cache.copy_page(2, 3);
+            cache.copy_page(2, 4);
+            let branches = tables.each_ref().map(|pages| Place { pages, position: 70 });
+            let actual = store_and_attend(&together, (cache, shape), &branches, &tails, window);
+            assert_eq!(actual, expected);
+        }
+    }
+}
+
+#[test]
+fn huge_and_nan_entries_leave_the_cache_finite() {
+    let shape = shape(1, 1, 64, true);
+    for cpu in cpus(1) {
+        let cache = &mut KvCache::new(shape, 1).unwrap();
+        let poison = vec![f32::NAN; 32 * row_len(shape)];
+        cache.store(&cpu, LAYER, &places(&[0], 0..32), &poison);
+        // Scores of 64 × 100 × 100 overflow f16, and so does the value.
+        let row = [[100.0; 64], [100.0; 64], [70_000.0; 64]].concat();
+        let output =
+            store_and_attend(&cpu, (cache, shape), &places(&[0], 0..2), &row.repeat(2), None);
+        assert_eq!(output, [65_504.0; 128]);
+    }
+}

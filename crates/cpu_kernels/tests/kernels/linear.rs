@@ -1,0 +1,164 @@
+use cpu_kernels::{Arena, CodeFormat, CodedRow, Cpu, FloatType, Matrix, Precision};
+
+use crate::{assert_close, cpus, random, relative_error, tensor, values};
+
+/// (rows, outputs, inputs), around the edges of tiles, panels and groups.
+const SHAPES: [(usize, usize, usize); 8] = [
+    (1, 64, 64),
+    (2, 33, 31),
+    (3, 17, 65),
+    (4, 96, 128),
+    (5, 31, 200),
+    (6, 9, 96),
+    (13, 70, 7),
+    (47, 1, 1500),
+];
+
+const PRECISIONS: [(Precision, f32); 5] = [
+    (Precision::Float(FloatType::F32), 1e-5),
+    (Precision::Float(FloatType::F16), 1e-3),
+    (Precision::Float(FloatType::Bf16), 5e-3),
+    (Precision::Q8, 0.015),
+    (Precision::Q4, 0.12),
+];
+
+fn pack(cpu: &Cpu, precision: Precision, weights: &[f32], inputs: usize) -> Matrix {
+    let shape = (weights.len() / inputs, inputs);
+    Matrix::from_floats(cpu, &mut Arena::default(), precision, shape, |output, row| {
+        row.copy_from_slice(&weights[output * inputs..][..inputs]);
+    })
+    .unwrap()
+}
+
+fn unpack(matrix: &Matrix) -> Vec<f32> {
+    let mut weights = vec![0.0; matrix.outputs() * matrix.inputs()];
+    for (output, row) in weights.chunks_mut(matrix.inputs()).enumerate() {
+        matrix.read_row(output, row);
+    }
+    weights
+}
+
+fn candle_product(input: &[f32], weights: &[f32], inputs: usize) -> Vec<f32> {
+    let weights = tensor(weights, (weights.len() / inputs, inputs)).t().unwrap();
+    values(&tensor(input, (input.len() / inputs, inputs)).matmul(&weights).unwrap())
+}
+
+#[test]
+fn products_and_rows_match_candle_at_every_precision() {
+    for cpu in cpus(2) {
+        for (rows, outputs, inputs) in SHAPES {
+            let (input, weights) = (random(1, rows * inputs), random(2, outputs * inputs));
+            let expected = candle_product(&input, &weights, inputs);
+            for (precision, tolerance) in PRECISIONS {
+                let matrix = pack(&cpu, precision, &weights, inputs);
+                let product = matrix.multiply(&cpu.pool, &input, None, None);
+                assert_close(&cpu, &product, &expected, tolerance);
+                assert_close(&cpu, &unpack(&matrix), &weights, tolerance);
+            }
+        }
+    }
+}
+
+#[test]
+fn bias_and_residual_are_added() {
+    for cpu in cpus(2) {
+        for (rows, outputs, inputs) in SHAPES {
+            let matrix = pack(&cpu, Precision::Q8, &random(2, outputs * inputs), inputs);
+            let input = random(1, rows * inputs);
+            let (bias, residual) = (random(3, outputs), random(4, rows * outputs));
+            let plain = matrix.multiply(&cpu.pool, &input, None, None);
+            let expected: Vec<f32> =
+                (0..plain.len()).map(|i| plain[i] + bias[i % outputs] + residual[i]).collect();
+            assert_eq!(matrix.multiply(&cpu.pool, &input, Some(&bias), Some(&residual)), expected);
+        }
+    }
+}
+
+#[test]
+fn stored_codes_are_kept_exactly_and_never_saturate() {
+    let (rows, outputs, inputs) = (7, 37, 192);
+    // Inputs of ±127 round to themselves, so nothing hides an overflow. One row has the same sign
+    // throughout, and meets one output with the most negative code and one with the most positive.
+    let mut input: Vec<f32> = random(1, rows * inputs).iter().map(|x| x.signum() * 127.0).collect();
+    input[..inputs].fill(-127.0);
+    for cpu in cpus(2) {
+        for (bits, group) in [(4, 32), (8, 16), (8, 32), (8, 64)] {
+            for (wide_scales, has_offsets) in [(false, false), (false, true), (true, true)] {
+                let format = CodeFormat { bits, group, wide_scales, has_offsets };
+                let fill = |output: usize, row: &mut CodedRow| {
+                    let limit = (1 << (bits - 1)) as f32;
+                    for (code, x) in row.codes.iter_mut().zip(random(output as u64, inputs)) {
+                        *code = (*[-1.0, 0.999].get(output).unwrap_or(&x) * limit).floor() as i8;
+                    }
+                    for index in 0..row.scales.len() {
+                        row.scales[index] = (1 + index + output) as f32 / 64.0;
+                        row.offsets[index] = if has_offsets { index as f32 - 1.5 } else { 0.0 };
+                    }
+                };
+                let mut weights = vec![0.0; outputs * inputs];
+                for (output, floats) in weights.chunks_mut(inputs).enumerate() {
+                    let mut row = CodedRow::new(format, inputs);
+                    fill(output, &mut row);
+                    row.to_floats(floats);
+                }
+                let arena = &mut Arena::default();
+                let matrix = Matrix::from_codes(&cpu, arena, format, (outputs, inputs), fill);
+                let matrix = matrix.unwrap();
+                assert_eq!(unpack(&matrix), weights);
+                let product = matrix.multiply(&cpu.pool, &input, None, None);
+                assert_close(&cpu, &product, &candle_product(&input, &weights, inputs), 1e-5);
+            }
+        }
+    }
+}
+
+#[test]
+fn a_row_gives_the_same_bits_in_any_batch_on_any_threads() {
+    // Long enough rows that the batch is cut into several blocks.
+    let (rows, outputs, inputs) = (71, 35, 4100);
+    let (input, weights) = (random(1, rows * inputs), random(2, outputs * inputs));
+    for (alone, together) in cpus(1).zip(cpus(3)) {
+        for (precision, _) in PRECISIONS {
+            let matrix = pack(&together, precision, &weights, inputs);
+            let one_by_one =
+                input.chunks(inputs).flat_map(|row| matrix.multiply(&alone.pool, row, None, None));
+            let batched = matrix.multiply(&together.pool, &input, None, None);
+            assert_eq!(batched, one_by_one.collect::<Vec<_>>());
+        }
+    }
+}
+
+#[test]
+fn small_inputs_beside_an_outlier_are_not_rounded_away() {
+    let (outputs, inputs) = (64, 64);
+    let mut input: Vec<f32> = random(1, inputs).iter().map(|x| x * 0.1).collect();
+    // Plain 8-bit rounding would have a step of 0.24 here, and so zero every other value.
+    input[5] = 30.0;
+    for cpu in cpus(1) {
+        let matrix = pack(&cpu, Precision::Q8, &random(2, outputs * inputs), inputs);
+        let weights = unpack(&matrix);
+        let mut product = matrix.multiply(&cpu.pool, &input, None, None);
+        let mut expected = candle_product(&input, &weights, inputs);
+        for output in 0..outputs {
+            product[output] -= 30.0 * weights[output * inputs + 5];
+            expected[output] -= 30.0 * weights[output * inputs + 5];
+        }
+        assert!(relative_error(&product, &expected) < 0.25);
+    }
+}
+
+#[test]
+fn a_nan_or_zero_row_stays_in_its_row() {
+    let mut input = random(1, 3 * 64);
+    input[3] = f32::NAN;
+    input[64..128].fill(0.0);
+    for cpu in cpus(1) {
+        for (precision, _) in PRECISIONS {
+            let matrix = pack(&cpu, precision, &random(2, 8 * 64), 64);
+            let product = matrix.multiply(&cpu.pool, &input, None, None);
+            assert!(product[..8].iter().all(|value| value.is_nan()));
+            assert_eq!(product[8..16], [0.0; 8]);
+            assert_eq!(product[16..], matrix.multiply(&cpu.pool, &input[128..], None, None));
+        }
+    }
+}
