@@ -1,0 +1,226 @@
+//! From the settings of a `config.json` to the shape and arithmetic of a model.
+
+use cpu_kernels::Activation;
+use serde_json::{Map, Value};
+
+use super::RopeSpec;
+use super::family::{Bias, FAMILIES, Family, Windows};
+use super::fields::{Fields, missing};
+use crate::error::{fail, require};
+use crate::{Error, Result};
+
+const MAX_LAYERS: usize = 1024;
+const MAX_HEAD_DIM: usize = 4096;
+
+/// Settings that change the arithmetic in a way that the decoder does not implement.
+const UNSUPPORTED: [&str; 8] = [
+    "quantization_config",
+    "attn_logit_softcapping",
+    "final_logit_softcapping",
+    "use_bidirectional_attention",
+    "add_cross_attention",
+    "rope_interleaved",
+    "dual_chunk_attention_config",
+    "attention_chunk_size",
+];
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum HeadKind {
+    Vocabulary,
+    Classifier,
+    ProcessReward,
+}
+
+pub(crate) struct AttentionKind {
+    pub window: Option<usize>,
+    pub rope: RopeSpec,
+}
+
+pub(crate) struct ModelSpec {
+    pub family: &'static Family,
+    pub head: HeadKind,
+    pub tied: bool,
+    pub vocab_size: usize,
+    pub max_positions: usize,
+    pub hidden_size: usize,
+    pub mlp_size: usize,
+    pub query_heads: usize,
+    pub kv_heads: usize,
+    pub head_dim: usize,
+    pub activation: Activation,
+    pub norm_epsilon: f64,
+    pub attention_scale: f64,
+    /// Whether layer `i` divides its attention scores by `i + 1` as well.
+    pub scale_by_layer: bool,
+    pub qkv_bias: bool,
+    pub out_bias: bool,
+    pub mlp_bias: bool,
+    /// Full attention, then the sliding kind if any layer has it.
+    pub kinds: Vec<AttentionKind>,
+    /// For each layer, an index into `kinds`.
+    pub layer_kinds: Vec<usize>,
+}
+
+impl ModelSpec {
+    pub(super) fn from_config(config: &Fields) -> Result<Self> {
+        let (family, text_config) = find_family(config)?;
+        let head = find_head(config)?;
+        let settings = with_defaults(family, text_config);
+        for name in UNSUPPORTED {
+            let is_set = |fields: &Fields| fields.get(name).is_some_and(|value| *value != false);
+            require!(
+                !is_set(&settings) && !is_set(config),
+                Load,
+                "{name} is set, which is not supported"
+            );
+        }
+        require!(settings.flag("is_causal")? != Some(false), Load, "is_causal must be true");
+
+        let hidden_size = settings.required_size("hidden_size")?;
+        let query_heads = settings.required_size("num_attention_heads")?;
+        let kv_heads = settings.size("num_key_value_heads")?.unwrap_or(query_heads);
+        require!(
+            query_heads.is_multiple_of(kv_heads),
+            Load,
+            "num_attention_heads ({query_heads}) is no multiple of num_key_value_heads ({kv_heads})"
+        );
+        let head_dim = settings.size("head_dim")?.unwrap_or(hidden_size / query_heads);
+        require!((1..=MAX_HEAD_DIM).contains(&head_dim), Load, "head_dim cannot be {head_dim}");
+        let attention_scale = match settings.flag("scale_attn_weights")? {
+            Some(false) => 1.0,
+            _ => settings.positive("query_pre_attn_scalar")?.unwrap_or(head_dim as f64).powf(-0.5),
+        };
+        let [qkv_bias, out_bias, mlp_bias] = family.biases.map(|bias| match bias {
+            Bias::Never => Ok(false),
+            Bias::Always => Ok(true),
+            Bias::If(name) => settings.flag(name).map(|flag| flag == Some(true)),
+        });
+
+        let (window, layer_kinds) = sliding_layers(family, &settings)?;
+        let kind = |window: Option<usize>| {
+            let rope = RopeSpec::from_config(family, &settings, head_dim, window.is_some())?;
+            Ok(AttentionKind { window, rope })
+        };
+        let kinds = [None].into_iter().chain(window.map(Some)).map(kind).collect::<Result<_>>()?;
+        let tied = config.flag("tie_word_embeddings")?.or(settings.flag("tie_word_embeddings")?);
+        Ok(Self {
+            family,
+            head,
+            tied: tied.unwrap_or(false),
+            vocab_size: settings.required_size("vocab_size")?,
+            max_positions: settings.required_size("max_position_embeddings")?,
+            hidden_size,
+            mlp_size: match settings.size("intermediate_size")? {
+                None if family.gated => return Err(missing("intermediate_size")),
+                size => size.unwrap_or(4 * hidden_size),
+            },
+            query_heads,
+            kv_heads,
+            head_dim,
+            activation: activation(settings.text("hidden_act")?.unwrap_or("silu"))?,
+            norm_epsilon: settings.positive("rms_norm_eps")?.unwrap_or(1e-6),
+            attention_scale,
+            scale_by_layer: settings.flag("scale_attn_by_inverse_layer_idx")? == Some(true),
+            qkv_bias: qkv_bias?,
+            out_bias: out_bias?,
+            mlp_bias: mlp_bias?,
+            kinds,
+            layer_kinds,
+        })
+    }
+}
+
+/// The family, and the part of the config that describes its text model.
+fn find_family(config: &Fields) -> Result<(&'static Family, Fields)> {
+    let (model_type, text_config) =
+        match config.text("model_type")?.ok_or_else(|| missing("model_type"))? {
+            "gemma3" => (
+                "gemma3_text",
+                config.object("text_config")?.ok_or_else(|| missing("text_config"))?,
+            ),
+            other => (other, config.clone()),
+        };
+    let family =
+        FAMILIES.into_iter().find(|family| family.model_type == model_type).ok_or_else(|| {
+            let supported = FAMILIES.map(|family| family.model_type).join(", ");
+            let classes =
+                config.get("architectures").map(|names| format!(" ({names})")).unwrap_or_default();
+            Error::Load(format!(
+                "the model_type {model_type:?}{classes} is not supported; these are: {supported}"
+            ))
+        })?;
+    Ok((family, text_config))
+}
+
+fn find_head(config: &Fields) -> Result<HeadKind> {
+    const HEADS: [(&str, HeadKind); 5] = [
+        ("ForCausalLM", HeadKind::Vocabulary),
+        ("LMHeadModel", HeadKind::Vocabulary),
+        ("ForConditionalGeneration", HeadKind::Vocabulary),
+        ("ForSequenceClassification", HeadKind::Classifier),
+        ("ForProcessRewardModel", HeadKind::ProcessReward),
+    ];
+    let classes = config.list("architectures", "strings", Value::as_str)?.unwrap_or_default();
+    let Some(class) = classes.first() else { return Ok(HeadKind::Vocabulary) };
+    HEADS.into_iter().find(|(suffix, _)| class.ends_with(suffix)).map(|(_, kind)| kind).ok_or_else(
+        || {
+            let supported = HEADS.map(|(suffix, _)| format!("*{suffix}")).join(", ");
+            Error::Load(format!(
+                "the architecture {class} is not supported; these are: {supported}"
+            ))
+        },
+    )
+}
+
+/// A stated null overrides a default, as it does in transformers.
+fn with_defaults(family: &Family, Fields(mut stated): Fields) -> Fields {
+    for &(own_name, usual_name) in family.aliases {
+        if let Some(value) = stated.remove(own_name) {
+            stated.insert(usual_name.into(), value);
+        }
+    }
+    let mut settings: Map<_, _> = serde_json::from_str(family.defaults).expect("valid defaults");
+    settings.extend(stated);
+    Fields(settings)
+}
+
+fn activation(name: &str) -> Result<Activation> {
+    Ok(match name {
+        "silu" | "swish" => Activation::Silu,
+        "gelu" => Activation::Gelu,
+        "gelu_new" | "gelu_fast" | "gelu_pytorch_tanh" => Activation::GeluTanh,
+        "relu" => Activation::Relu,
+        _ => fail!(Load, "the activation (hidden_act) {name:?} is not supported"),
+    })
+}
+
+/// The window, if any layer slides, and for each layer 1 if it does and 0 if not.
+fn sliding_layers(family: &Family, settings: &Fields) -> Result<(Option<usize>, Vec<usize>)> {
+    let layers = settings.required_size("num_hidden_layers")?;
+    require!(layers <= MAX_LAYERS, Load, "num_hidden_layers cannot be {layers}");
+    let window = match family.windows {
+        Windows::Never => None,
+        Windows::Upper if settings.flag("use_sliding_window")? != Some(true) => None,
+        _ => settings.size("sliding_window")?,
+    };
+    let listed = settings.list("layer_types", "full_attention or sliding_attention", |kind| {
+        ["full_attention", "sliding_attention"].iter().position(|known| kind == known)
+    })?;
+    let first = settings.count("max_window_layers")?.unwrap_or(0);
+    let period = settings.size("sliding_window_pattern")?.unwrap_or(1);
+    let kinds: Vec<usize> = match (family.windows, listed) {
+        _ if window.is_none() => vec![0; layers],
+        (Windows::Never | Windows::All, _) => vec![1; layers],
+        (_, Some(listed)) => listed,
+        (Windows::Upper, None) => (0..layers).map(|layer| usize::from(layer >= first)).collect(),
+        (Windows::Alternating, None) => {
+            (1..=layers).map(|n| usize::from(n % period != 0)).collect()
+        }
+    };
+    require!(
+        kinds.len() == layers,
+        Load,
+        "layer_types must have an entry for each of {layers} layers"
+    );
+    Ok((window.filter(|_| kinds.contains(&1)), kinds))
+}

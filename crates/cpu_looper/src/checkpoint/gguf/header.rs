@@ -1,0 +1,172 @@
+//! The header of a GGUF file: its metadata, and where each tensor lies.
+//!
+//! candle has a parser, but it cannot say which tensor has an unknown type, and it trusts the
+//! alignment. This one checks every length against the file before it allocates.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use memmap2::Mmap;
+use serde_json::Value;
+
+use super::blocks::encoding_of;
+use crate::checkpoint::fields::Fields;
+use crate::checkpoint::tensor::StoredTensor;
+use crate::error::{fail, require};
+use crate::{Error, Result};
+
+const MAX_ENTRIES: u64 = 1 << 16;
+/// Over all arrays. The largest real vocabularies, with their merges, have about a million.
+const MAX_ARRAY_ITEMS: u64 = 1 << 22;
+const MAX_HEADER_BYTES: usize = 256 << 20;
+const ARRAY: u32 = 9;
+
+pub(super) struct Header {
+    pub metadata: Fields,
+    entries: Vec<TensorEntry>,
+    data_start: usize,
+}
+
+struct TensorEntry {
+    name: String,
+    shape: Vec<usize>,
+    type_id: u32,
+    offset: usize,
+}
+
+impl Header {
+    pub fn parse(file: &[u8]) -> Result<Self> {
+        require!(file.starts_with(b"GGUF"), Load, "not a GGUF file, nor a model folder");
+        let head = &file[..file.len().min(MAX_HEADER_BYTES)];
+        let mut reader = Reader { rest: &head[4..], array_items: 0 };
+        let version = reader.u32()?;
+        require!(matches!(version, 2 | 3), Load, "GGUF version {version} is not supported");
+        let (tensors, settings) = (reader.u64()?, reader.u64()?);
+        require!(
+            tensors.max(settings) <= MAX_ENTRIES,
+            Load,
+            "the header is damaged: it claims {tensors} tensors and {settings} metadata entries"
+        );
+        let mut metadata = Fields::default();
+        for _ in 0..settings {
+            let (key, type_id) = (reader.string()?, reader.u32()?);
+            metadata.0.insert(key, reader.value(type_id)?);
+        }
+        let entries = (0..tensors).map(|_| reader.tensor_entry()).collect::<Result<_>>()?;
+        let alignment = metadata.size("general.alignment")?.unwrap_or(32);
+        require!(alignment.is_power_of_two(), Load, "general.alignment must be a power of two");
+        let data_start = (head.len() - reader.rest.len()).next_multiple_of(alignment);
+        Ok(Self { metadata, entries, data_start })
+    }
+
+    pub fn tensors(&self, file: &Arc<Mmap>) -> Result<HashMap<String, StoredTensor>> {
+        let parts = self.metadata.count("split.count")?.unwrap_or(1);
+        require!(
+            parts <= 1,
+            Load,
+            "it is one of {parts} parts; join them with llama-gguf-split --merge"
+        );
+        let mut tensors = HashMap::new();
+        for TensorEntry { name, shape, type_id, offset } in &self.entries {
+            let encoding = encoding_of(*type_id)
+                .map_err(|cause| Error::Load(format!("the tensor {name} {cause}")))?;
+            let (columns, outer) = shape.split_last().expect("at least one dimension");
+            let row_bytes = encoding.bytes_for(*columns);
+            let Some(len) =
+                row_bytes.and_then(|row| outer.iter().try_fold(row, |len, &n| len.checked_mul(n)))
+            else {
+                fail!(Load, "the tensor {name} has shape {shape:?}, which its type cannot store");
+            };
+            let start = self.data_start.saturating_add(*offset);
+            require!(
+                len <= file.len().saturating_sub(start),
+                Load,
+                "the file is truncated: it ends before the tensor {name} does, so download it again"
+            );
+            let (name, shape, range) = (name.clone(), shape.clone(), start..start + len);
+            let tensor =
+                StoredTensor { name: name.clone(), shape, encoding, file: file.clone(), range };
+            require!(
+                tensors.insert(name.clone(), tensor).is_none(),
+                Load,
+                "the tensor {name} appears twice"
+            );
+        }
+        Ok(tensors)
+    }
+}
+
+struct Reader<'a> {
+    rest: &'a [u8],
+    array_items: u64,
+}
+
+impl<'a> Reader<'a> {
+    fn take(&mut self, len: usize) -> Result<&'a [u8]> {
+        let taken = self.rest.split_off(..len);
+        taken.ok_or_else(|| {
+            Error::Load("the header is truncated or damaged, so download the file again".into())
+        })
+    }
+
+    fn bytes<const N: usize>(&mut self) -> Result<[u8; N]> {
+        Ok(self.take(N)?.as_chunks().0[0])
+    }
+
+    fn u32(&mut self) -> Result<u32> {
+        self.bytes().map(u32::from_le_bytes)
+    }
+
+    fn u64(&mut self) -> Result<u64> {
+        self.bytes().map(u64::from_le_bytes)
+    }
+
+    fn usize(&mut self) -> Result<usize> {
+        Ok(self.u64()?.try_into().unwrap_or(usize::MAX))
+    }
+
+    fn string(&mut self) -> Result<String> {
+        let len = self.usize()?;
+        Ok(String::from_utf8_lossy(self.take(len)?).into_owned())
+    }
+
+    fn value(&mut self, type_id: u32) -> Result<Value> {
+        Ok(match type_id {
+            0 => u8::from_le_bytes(self.bytes()?).into(),
+            1 => i8::from_le_bytes(self.bytes()?).into(),
+            2 => u16::from_le_bytes(self.bytes()?).into(),
+            3 => i16::from_le_bytes(self.bytes()?).into(),
+            4 => self.u32()?.into(),
+            5 => i32::from_le_bytes(self.bytes()?).into(),
+            6 => f32::from_le_bytes(self.bytes()?).into(),
+            7 => (self.bytes()? != [0]).into(),
+            8 => self.string()?.into(),
+            ARRAY => {
+                let (item_type, len) = (self.u32()?, self.u64()?);
+                self.array_items = self.array_items.saturating_add(len);
+                require!(item_type != ARRAY, Load, "nested arrays in the header are not supported");
+                let fits = self.array_items <= MAX_ARRAY_ITEMS;
+                require!(fits, Load, "the header is damaged: it claims an array of {len} items");
+                (0..len).map(|_| self.value(item_type)).collect::<Result<Vec<_>>>()?.into()
+            }
+            10 => self.u64()?.into(),
+            11 => i64::from_le_bytes(self.bytes()?).into(),
+            12 => f64::from_le_bytes(self.bytes()?).into(),
+            _ => fail!(Load, "the header is damaged: there is no value type {type_id}"),
+        })
+    }
+
+    fn tensor_entry(&mut self) -> Result<TensorEntry> {
+        let (name, dimensions) = (self.string()?, self.u32()?);
+        require!(
+            (1..=4).contains(&dimensions),
+            Load,
+            "the tensor {name:.80} has {dimensions} dimensions"
+        );
+        let mut shape = (0..dimensions).map(|_| self.usize()).collect::<Result<Vec<_>>>()?;
+        require!(!shape.contains(&0), Load, "the tensor {name:.80} is empty");
+        // GGUF lists the innermost dimension first.
+        shape.reverse();
+        Ok(TensorEntry { name, shape, type_id: self.u32()?, offset: self.usize()? })
+    }
+}

@@ -1,0 +1,46 @@
+//! GGUF files, as llama.cpp's converter and quantiser write them.
+
+mod blocks;
+mod config;
+mod header;
+mod tokenizer;
+
+use std::path::Path;
+
+pub(crate) use blocks::BlockType;
+use header::Header;
+
+use super::tensor::map_file;
+use super::{Checkpoint, ModelSpec, names};
+use crate::{Error, Result, Tokenizer};
+
+/// GGUF has room for one end token, so llama.cpp knows the ends of chat turns by name.
+const TURN_ENDS: [&str; 4] = ["<|im_end|>", "<|end|>", "<end_of_turn>", "<|eom_id|>"];
+
+pub(super) fn open(path: &Path) -> Result<Checkpoint> {
+    let file = map_file(path).map_err(|error| Error::Load(error.to_string()))?;
+    let header = Header::parse(&file)?;
+    let tensors = header.tensors(&file)?;
+    let spec = ModelSpec::from_config(&config::translate(&header.metadata, &tensors)?)?;
+    config::check_layer_count(&spec, &tensors)?;
+    let mut declared_end_ids = Vec::new();
+    for role in ["eos", "eot", "eom"] {
+        declared_end_ids
+            .extend(header.metadata.token_ids(&format!("tokenizer.ggml.{role}_token_id"))?);
+    }
+    Ok(Checkpoint {
+        names: &names::GGUF,
+        // The converter has added Gemma's one already, and reordered Llama's rows alone.
+        norm_offset: 0.0,
+        interleaved_rope: spec.family.gguf_name == Some("llama"),
+        spec,
+        tensors,
+        declared_end_ids,
+        declared_end_tokens: TURN_ENDS.map(String::from).into(),
+    })
+}
+
+pub(super) fn read_tokenizer(path: &Path) -> Result<Tokenizer> {
+    let file = map_file(path).map_err(|error| Error::Load(error.to_string()))?;
+    tokenizer::build(&Header::parse(&file)?.metadata)
+}

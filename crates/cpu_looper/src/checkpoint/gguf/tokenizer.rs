@@ -1,0 +1,195 @@
+//! A GGUF file's vocabulary, restated as the `tokenizer.json` that it was made from.
+
+use std::collections::{BTreeMap, HashMap};
+
+use serde_json::{Value, json};
+
+use crate::checkpoint::fields::{Fields, missing};
+use crate::error::{fail, require};
+use crate::{Error, Result, Tokenizer};
+
+// The values of `tokenizer.ggml.token_type` that are not ordinary pieces.
+const UNKNOWN: u64 = 2;
+const CONTROL: u64 = 3;
+const USER_DEFINED: u64 = 4;
+const UNUSED: u64 = 5;
+
+/// Finding a piece's merges takes time quadratic in its length. Real pieces are far shorter.
+const MAX_PIECE_BYTES: usize = 1024;
+
+struct Vocabulary<'a> {
+    metadata: &'a Fields,
+    tokens: Vec<&'a str>,
+    types: Vec<u64>,
+    ids: HashMap<&'a str, usize>,
+}
+
+pub(super) fn build(metadata: &Fields) -> Result<Tokenizer> {
+    let vocabulary = Vocabulary::read(metadata)?;
+    let (mut description, adds_bos) = match metadata.text("tokenizer.ggml.model")? {
+        Some("gpt2") => vocabulary.byte_level()?,
+        Some("llama") => (vocabulary.sentencepiece()?, true),
+        other => fail!(
+            Load,
+            "tokenizer.ggml.model is {:?}, but only byte-level BPE (gpt2) and SentencePiece (llama) \
+             are read; pass tokenizer= instead",
+            other.unwrap_or("missing")
+        ),
+    };
+    description["added_tokens"] = vocabulary.added_tokens();
+    description["post_processor"] = vocabulary.post_processor(adds_bos)?;
+
+    let mut config = BTreeMap::new();
+    config.extend(
+        metadata.text("tokenizer.chat_template")?.map(|text| ("chat_template", text.into())),
+    );
+    for (role, name) in [("bos", "bos_token"), ("eos", "eos_token")] {
+        config.extend(vocabulary.token_for(role)?.map(|(token, _)| (name, token.into())));
+    }
+    let inner = description.to_string().parse();
+    Tokenizer::new(
+        inner.map_err(|error| Error::Load(format!("the tokenizer is damaged: {error}")))?,
+        config,
+    )
+}
+
+impl<'a> Vocabulary<'a> {
+    fn read(metadata: &'a Fields) -> Result<Self> {
+        let tokens = metadata.list("tokenizer.ggml.tokens", "strings", Value::as_str)?;
+        let tokens = tokens.ok_or_else(|| missing("tokenizer.ggml.tokens"))?;
+        let types = metadata.list("tokenizer.ggml.token_type", "whole numbers", Value::as_u64)?;
+        let types = types.unwrap_or_else(|| vec![1; tokens.len()]);
+        require!(
+            types.len() == tokens.len(),
+            Load,
+            "tokenizer.ggml.token_type has the wrong length"
+        );
+        // Unused entries only pad the list to the height of the embeddings.
+        let used =
+            (0..tokens.len()).filter(|&id| types[id] != UNUSED || !tokens[id].starts_with("[PAD"));
+        let ids = used.rev().map(|id| (tokens[id], id)).collect();
+        Ok(Self { metadata, tokens, types, ids })
+    }
+
+    fn token_for(&self, role: &str) -> Result<Option<(&'a str, usize)>> {
+        let key = format!("tokenizer.ggml.{role}_token_id");
+        let Some(id) = self.metadata.count(&key)? else { return Ok(None) };
+        require!(id < self.tokens.len(), Load, "{key} is {id}, which is outside the vocabulary");
+        Ok(Some((self.tokens[id], id)))
+    }
+
+    /// Also returns whether this kind of tokenizer adds BOS when the file does not say.
+    fn byte_level(&self) -> Result<(Value, bool)> {
+        let bytes = |use_regex: bool| json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": use_regex});
+        let words = |digits: &str| {
+            let pattern = format!(
+                r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?\p{{L}}+|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+            );
+            json!({"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": false})
+        };
+        // The file names its splitting rule without stating it, and a guess gives wrong ids silently.
+        let name = self.metadata.text("tokenizer.ggml.pre")?.unwrap_or("missing");
+        let is_llama3 = matches!(name, "llama-bpe" | "llama3" | "llama-v3");
+        let is_qwen2 = matches!(name, "qwen2" | "deepseek-r1-qwen");
+        let stages = match name {
+            "gpt-2" => vec![bytes(true)],
+            "smollm" => vec![json!({"type": "Digits", "individual_digits": true}), bytes(true)],
+            _ if is_llama3 => vec![words(r"\p{N}{1,3}"), bytes(false)],
+            _ if is_qwen2 => vec![words(r"\p{N}"), bytes(false)],
+            _ => fail!(
+                Load,
+                "the pre-tokenizer (tokenizer.ggml.pre) {name:?} is not supported; these are: gpt-2, \
+                 smollm, llama-bpe, qwen2, deepseek-r1-qwen. Pass tokenizer= instead"
+            ),
+        };
+        let merges = self
+            .metadata
+            .list("tokenizer.ggml.merges", "pairs", |merge| merge.as_str()?.split_once(' '))?;
+        let merges = merges.ok_or_else(|| missing("tokenizer.ggml.merges"))?;
+        let description = json!({
+            "normalizer": is_qwen2.then(|| json!({"type": "NFC"})),
+            "pre_tokenizer": {"type": "Sequence", "pretokenizers": stages},
+            "model": {"type": "BPE", "vocab": self.ids, "merges": merges, "ignore_merges": is_llama3},
+            "decoder": bytes(true),
+        });
+        Ok((description, is_llama3))
+    }
+
+    fn sentencepiece(&self) -> Result<Value> {
+        let replace = |from: &str, to: &str| json!({"type": "Replace", "pattern": {"String": from}, "content": to});
+        let mut normalizers = vec![replace(" ", "▁")];
+        let mut decoders =
+            vec![replace("▁", " "), json!({"type": "ByteFallback"}), json!({"type": "Fuse"})];
+        if self.metadata.flag("tokenizer.ggml.add_space_prefix")?.unwrap_or(true) {
+            normalizers.insert(0, json!({"type": "Prepend", "prepend": "▁"}));
+            decoders.push(json!({"type": "Strip", "content": " ", "start": 1, "stop": 0}));
+        }
+        let unknown = self.types.iter().position(|&kind| kind == UNKNOWN).map(|id| self.tokens[id]);
+        Ok(json!({
+            "normalizer": {"type": "Sequence", "normalizers": normalizers},
+            "model": {
+                "type": "BPE", "vocab": self.ids, "merges": self.merges_by_score()?,
+                "unk_token": unknown, "fuse_unk": true, "byte_fallback": true,
+            },
+            "decoder": {"type": "Sequence", "decoders": decoders},
+        }))
+    }
+
+    /// SentencePiece joins whichever two neighbours make the piece with the best score. As a list
+    /// of merges, that is every way to cut every piece in two, best piece first.
+    fn merges_by_score(&self) -> Result<Vec<(&'a str, &'a str)>> {
+        let scores = self
+            .metadata
+            .list("tokenizer.ggml.scores", "numbers", Value::as_f64)?
+            .unwrap_or_default();
+        require!(
+            scores.len() == self.tokens.len(),
+            Load,
+            "tokenizer.ggml.scores has the wrong length"
+        );
+        let is_piece = |&id: &usize| {
+            !matches!(self.types[id], UNKNOWN | CONTROL | UNUSED)
+                && self.tokens[id].len() <= MAX_PIECE_BYTES
+        };
+        let mut pieces: Vec<usize> = (0..self.tokens.len()).filter(is_piece).collect();
+        pieces.sort_by(|&a, &b| scores[b].total_cmp(&scores[a]));
+        let cuts = pieces.into_iter().flat_map(|id| {
+            let piece = self.tokens[id];
+            piece.char_indices().skip(1).map(move |(at, _)| piece.split_at(at))
+        });
+        Ok(cuts
+            .filter(|(left, right)| self.ids.contains_key(left) && self.ids.contains_key(right))
+            .collect())
+    }
+
+    fn added_tokens(&self) -> Value {
+        let added = (0..self.tokens.len())
+            .filter(|&id| matches!(self.types[id], UNKNOWN | CONTROL | USER_DEFINED));
+        let describe = |id: usize| {
+            json!({
+                "id": id, "content": self.tokens[id], "special": self.types[id] != USER_DEFINED,
+                "single_word": false, "lstrip": false, "rstrip": false, "normalized": false,
+            })
+        };
+        added.map(describe).collect()
+    }
+
+    fn post_processor(&self, adds_bos: bool) -> Result<Value> {
+        let mut template = vec![json!({"Sequence": {"id": "A", "type_id": 0}})];
+        let mut special_tokens = json!({});
+        for (role, by_default) in [("bos", adds_bos), ("eos", false)] {
+            let is_added = self
+                .metadata
+                .flag(&format!("tokenizer.ggml.add_{role}_token"))?
+                .unwrap_or(by_default);
+            if let Some((token, id)) = self.token_for(role)?.filter(|_| is_added) {
+                let at = if role == "bos" { 0 } else { template.len() };
+                template.insert(at, json!({"SpecialToken": {"id": role, "type_id": 0}}));
+                special_tokens[role] = json!({"id": role, "ids": [id], "tokens": [token]});
+            }
+        }
+        Ok(
+            json!({"type": "TemplateProcessing", "single": template, "pair": template, "special_tokens": special_tokens}),
+        )
+    }
+}

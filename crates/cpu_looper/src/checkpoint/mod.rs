@@ -1,0 +1,142 @@
+//! Reading a model's files. Either format comes out as one [`ModelSpec`] and named tensors.
+
+mod config;
+mod family;
+mod fields;
+mod folder;
+mod gguf;
+mod names;
+mod packing;
+mod rope;
+mod tensor;
+
+use std::collections::HashMap;
+use std::path::Path;
+
+pub(crate) use config::{HeadKind, ModelSpec};
+pub(crate) use family::NormKind;
+use names::TensorNames;
+pub(crate) use packing::{Packing, Sensitivity, Slice, pack};
+pub(crate) use rope::{RopeScaling, RopeSpec};
+use tensor::StoredTensor;
+
+use crate::error::require;
+use crate::{Error, Quantization, Result, Tokenizer};
+
+/// Special tokens that end a text even where the checkpoint forgets to say so.
+const USUAL_END_TOKENS: [&str; 4] =
+    ["<|eot_id|>", "<|endoftext|>", "<|end_of_text|>", "<｜end▁of▁sentence｜>"];
+
+pub(crate) struct Checkpoint {
+    pub spec: ModelSpec,
+    pub names: &'static TensorNames,
+    /// What must be added to the stored weights of norms.
+    pub norm_offset: f32,
+    /// Whether the rows of queries and keys are ordered for a RoPE that pairs neighbours.
+    pub interleaved_rope: bool,
+    tensors: HashMap<String, StoredTensor>,
+    declared_end_ids: Vec<u32>,
+    declared_end_tokens: Vec<String>,
+}
+
+/// The tokenizer of a model folder, a `tokenizer.json` or a GGUF file.
+pub fn read_tokenizer(path: &Path) -> Result<Tokenizer> {
+    if path.is_dir() {
+        folder::read_tokenizer(&path.join("tokenizer.json"))
+    } else if path.extension().is_some_and(|extension| extension == "json") {
+        folder::read_tokenizer(path)
+    } else {
+        gguf::read_tokenizer(path).map_err(|error| Error::in_file(path, error))
+    }
+}
+
+impl Checkpoint {
+    /// Reads the headers and maps the weights, without touching them yet.
+    pub fn open(path: &Path) -> Result<Self> {
+        match path.is_dir() {
+            true => folder::open(path),
+            false => gguf::open(path).map_err(|error| Error::in_file(path, error)),
+        }
+    }
+
+    pub fn end_ids(&self, tokenizer: &Tokenizer) -> Vec<u32> {
+        let names = self.declared_end_tokens.iter().map(String::as_str).chain(USUAL_END_TOKENS);
+        let named = names.filter_map(|name| tokenizer.token_to_id(name));
+        let mut ids: Vec<u32> = named.filter(|&id| tokenizer.is_special(id)).collect();
+        ids.extend(&self.declared_end_ids);
+        ids.retain(|&id| (id as usize) < self.spec.vocab_size);
+        ids.sort_unstable();
+        ids.dedup();
+        ids
+    }
+
+    /// About how much memory the weights take once packed.
+    pub fn packed_bytes(&self, quantization: Quantization) -> usize {
+        let bytes = |tensor: &StoredTensor| {
+            let [rows, columns] = tensor.shape[..] else { return 0 };
+            let is_table = rows == self.spec.vocab_size;
+            let sensitivity = if is_table { Sensitivity::Vocabulary } else { Sensitivity::Layer };
+            rows * Packing::of(tensor.encoding, quantization, sensitivity).row_bytes(columns)
+        };
+        self.tensors.values().map(bytes).sum()
+    }
+
+    /// Whether there is a layer of this name.
+    pub fn has(&self, name: &str) -> bool {
+        self.tensors.contains_key(&format!("{name}.weight"))
+    }
+
+    pub fn tensor(&self, name: &str) -> Result<&StoredTensor> {
+        self.tensors.get(name).ok_or_else(|| Error::Load(format!("the tensor {name} is missing")))
+    }
+
+    fn shaped(&self, name: &str, shape: &[usize]) -> Result<&StoredTensor> {
+        let tensor = self.tensor(name)?;
+        let (full_name, actual) = (&tensor.name, &tensor.shape);
+        require!(
+            actual == shape,
+            Load,
+            "{full_name} has shape {actual:?}, but the config implies {shape:?}"
+        );
+        Ok(tensor)
+    }
+
+    pub fn vector(&self, name: &str, len: usize) -> Result<Vec<f32>> {
+        Ok(self.shaped(name, &[len])?.row(0))
+    }
+
+    /// All of a layer whose weights are stored as `[output][input]`.
+    pub fn matrix(&self, name: &str, shape: (usize, usize), biased: bool) -> Result<Slice<'_>> {
+        self.slice(name, shape, biased, false)
+    }
+
+    /// All of a matrix inside a decoder layer, which some families store transposed.
+    pub fn layer_matrix(
+        &self,
+        name: &str,
+        shape: (usize, usize),
+        biased: bool,
+    ) -> Result<Slice<'_>> {
+        self.slice(name, shape, biased, self.names.transposed)
+    }
+
+    fn slice(
+        &self,
+        name: &str,
+        (rows, columns): (usize, usize),
+        biased: bool,
+        transposed: bool,
+    ) -> Result<Slice<'_>> {
+        let shape = if transposed { [columns, rows] } else { [rows, columns] };
+        let tensor = self.shaped(&format!("{name}.weight"), &shape)?;
+        let bias = biased.then(|| self.vector(&format!("{name}.bias"), rows)).transpose()?;
+        Ok(Slice {
+            tensor,
+            bias,
+            rows: 0..rows,
+            columns: 0..columns,
+            transposed,
+            interleaved_heads: None,
+        })
+    }
+}

@@ -1,0 +1,119 @@
+//! From stored tensors to the kernels' packed matrices.
+
+use std::ops::Range;
+
+use cpu_kernels::{Arena, CodeFormat, Cpu, FloatType, Matrix, Precision};
+
+use super::tensor::{Encoding, StoredTensor};
+use crate::error::require;
+use crate::{Error, Quantization, Result};
+
+/// How much rounding a matrix can bear.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Sensitivity {
+    Layer,
+    /// Embeddings and the output head, whose errors go straight into the logits.
+    Vocabulary,
+    /// Too small for rounding to save anything.
+    Exact,
+}
+
+/// The form that a matrix takes in memory.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Packing {
+    FromFloats(Precision),
+    AsStored(CodeFormat),
+}
+
+impl Packing {
+    pub fn of(stored: Encoding, quantization: Quantization, sensitivity: Sensitivity) -> Self {
+        let quantization =
+            if sensitivity == Sensitivity::Exact { Quantization::None } else { quantization };
+        Self::FromFloats(match (quantization, stored) {
+            (Quantization::Auto, Encoding::Blocks(blocks)) => {
+                return Self::AsStored(blocks.format());
+            }
+            (Quantization::None, Encoding::Blocks(_)) => Precision::Float(FloatType::F32),
+            (Quantization::None, Encoding::Float(float)) => Precision::Float(float),
+            (Quantization::Q4, _) if sensitivity == Sensitivity::Layer => Precision::Q4,
+            _ => Precision::Q8,
+        })
+    }
+
+    pub fn row_bytes(self, inputs: usize) -> usize {
+        match self {
+            Self::FromFloats(precision) => precision.row_bytes(inputs),
+            Self::AsStored(format) => format.row_bytes(inputs),
+        }
+    }
+}
+
+/// A rectangle of a layer's weights. Rows are outputs, however the tensor is stored.
+pub(crate) struct Slice<'a> {
+    pub tensor: &'a StoredTensor,
+    /// For all of the tensor's rows.
+    pub bias: Option<Vec<f32>>,
+    pub rows: Range<usize>,
+    pub columns: Range<usize>,
+    pub transposed: bool,
+    /// The size of a head, if the file alternates between the rows of each head's two halves.
+    pub interleaved_heads: Option<usize>,
+}
+
+impl Slice<'_> {
+    fn stored_rows(&self) -> impl Iterator<Item = usize> {
+        self.rows.clone().map(|row| match self.interleaved_heads {
+            Some(head_dim) => {
+                let (within, half) = (row % head_dim, head_dim / 2);
+                row - within + 2 * (within % half) + within / half
+            }
+            None => row,
+        })
+    }
+
+    pub fn bias_values(&self) -> Option<Vec<f32>> {
+        self.bias.as_ref().map(|bias| self.stored_rows().map(|row| bias[row]).collect())
+    }
+}
+
+/// One matrix with the rows of all `slices`, which have the same columns.
+pub(crate) fn pack(
+    cpu: &Cpu,
+    arena: &mut Arena,
+    packing: Packing,
+    slices: &[Slice],
+) -> Result<Matrix> {
+    let rows = slices.iter().flat_map(|slice| slice.stored_rows().map(move |row| (slice, row)));
+    let rows: Vec<(&Slice, usize)> = rows.collect();
+    let (name, columns) = (&slices[0].tensor.name, &slices[0].columns);
+    let shape = (rows.len(), columns.len());
+    let packed = match packing {
+        Packing::FromFloats(precision) => {
+            Matrix::from_floats(cpu, arena, precision, shape, |output, out| {
+                let (Slice { tensor, transposed, .. }, row) = rows[output];
+                let values = if *transposed { tensor.column(row) } else { tensor.row(row) };
+                out.copy_from_slice(&values[columns.clone()]);
+            })
+        }
+        Packing::AsStored(format) => {
+            let groups = columns.start / format.group..columns.end / format.group;
+            require!(
+                columns.start.is_multiple_of(format.group)
+                    && columns.end.is_multiple_of(format.group),
+                Load,
+                r#"{name} cannot be split among ranks inside its blocks; set quantization="q8""#
+            );
+            Matrix::from_codes(cpu, arena, format, shape, |output, out| {
+                let (Slice { tensor, .. }, row) = rows[output];
+                let Encoding::Blocks(blocks) = tensor.encoding else {
+                    unreachable!("a coded tensor")
+                };
+                let whole = tensor.coded_row(blocks, row);
+                out.codes.copy_from_slice(&whole.codes[columns.clone()]);
+                out.scales.copy_from_slice(&whole.scales[groups.clone()]);
+                out.offsets.copy_from_slice(&whole.offsets[groups.clone()]);
+            })
+        }
+    };
+    packed.map_err(|error| Error::Load(format!("no memory for {name}: {error}")))
+}

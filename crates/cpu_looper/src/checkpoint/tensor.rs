@@ -1,0 +1,87 @@
+//! A tensor as it lies in its file.
+
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::path::Path;
+use std::sync::Arc;
+
+use cpu_kernels::{CodedRow, FloatType};
+use memmap2::Mmap;
+
+use super::gguf::BlockType;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Encoding {
+    Float(FloatType),
+    Blocks(BlockType),
+}
+
+impl Encoding {
+    /// The stored size of `len` values, or `None` if they are not whole blocks.
+    pub(super) fn bytes_for(self, len: usize) -> Option<usize> {
+        let (values, bytes) = match self {
+            Self::Float(float) => (1, float.bytes()),
+            Self::Blocks(blocks) => blocks.size(),
+        };
+        len.is_multiple_of(values).then_some(len / values)?.checked_mul(bytes)
+    }
+}
+
+pub(crate) struct StoredTensor {
+    /// As the file spells it.
+    pub name: String,
+    /// Outermost dimension first. None is zero.
+    pub shape: Vec<usize>,
+    pub encoding: Encoding,
+    pub(super) file: Arc<Mmap>,
+    /// Within the file, and of the size that the shape implies.
+    pub(super) range: Range<usize>,
+}
+
+impl StoredTensor {
+    pub fn bytes(&self) -> &[u8] {
+        &self.file[self.range.clone()]
+    }
+
+    fn row_len(&self) -> usize {
+        self.shape.last().copied().unwrap_or(1)
+    }
+
+    fn row_bytes(&self, row: usize) -> &[u8] {
+        let len = self.encoding.bytes_for(self.row_len()).expect("whole blocks");
+        &self.bytes()[row * len..][..len]
+    }
+
+    pub(super) fn row(&self, row: usize) -> Vec<f32> {
+        let (bytes, len) = (self.row_bytes(row), self.row_len());
+        match self.encoding {
+            Encoding::Float(float) => float.read_all(bytes),
+            Encoding::Blocks(blocks) => {
+                let mut values = vec![0.0; len];
+                self.coded_row(blocks, row).to_floats(&mut values);
+                values
+            }
+        }
+    }
+
+    pub(super) fn coded_row(&self, blocks: BlockType, row: usize) -> CodedRow {
+        blocks.decode(self.row_bytes(row))
+    }
+
+    pub(super) fn column(&self, column: usize) -> Vec<f32> {
+        match self.encoding {
+            Encoding::Float(float) => {
+                (0..self.shape[0]).map(|row| float.read(self.row_bytes(row), column)).collect()
+            }
+            Encoding::Blocks(_) => unreachable!("GGUF files store no matrix transposed"),
+        }
+    }
+}
+
+pub(super) fn map_file(path: &Path) -> io::Result<Arc<Mmap>> {
+    let file = File::open(path)?;
+    // SAFETY: the map is only read, and only while the model loads. Like every loader of mapped
+    // weights, this trusts other programs not to rewrite the file in that time.
+    Ok(Arc::new(unsafe { Mmap::map(&file)? }))
+}

@@ -1,0 +1,172 @@
+//! From a path and options to a model that is ready to run.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use cpu_kernels::{CacheShape, Cpu, PAGE_TOKENS, Pool};
+
+use crate::checkpoint::{Checkpoint, read_tokenizer};
+use crate::engine::Engine;
+use crate::error::require;
+use crate::machine::{self, available_memory, default_threads};
+use crate::model::{Decoder, Model};
+use crate::ranks::Ranks;
+use crate::request::RequestChecker;
+use crate::scheduler::Limits;
+use crate::{Error, Options, Quantization, Result, Tokenizer};
+
+/// Beyond this a larger default cache would only keep older prefixes, at the user's expense.
+const AMPLE_CACHE_BYTES: usize = 4 << 30;
+/// Left over for activations, the tokenizer and the caller.
+const WORKING_BYTES: usize = 128 << 20;
+
+/// Facts about a loaded model, which do not change.
+#[derive(Clone, Debug)]
+pub struct ModelInfo {
+    pub vocab_size: usize,
+    pub max_seq_len: usize,
+    pub end_ids: Vec<u32>,
+    /// The width of a reward model's output; `None` for a generator.
+    pub num_labels: Option<usize>,
+    /// The packed weights of this process.
+    pub weight_bytes: usize,
+    pub kv_pages: usize,
+    pub kv_page_tokens: usize,
+    pub kv_page_bytes: usize,
+    pub isa: &'static str,
+    pub num_threads: usize,
+}
+
+/// The work of every rank but the first: loads its share of the model, and computes what the
+/// leader's [`Looper`](crate::Looper) sends until that shuts down.
+pub fn serve_rank(model: &Path, options: &Options) -> Result<()> {
+    let ranks = Ranks(options.communicator.clone());
+    require!(!ranks.is_leader(), Request, "only ranks after the first can serve");
+    let (mut loaded, _) = agree(&ranks, load_share(model, options, &ranks).map(|l| (l, ())))?;
+    while let Some(batch) = ranks.receive()? {
+        loaded.model.forward(&batch)?;
+    }
+    Ok(())
+}
+
+pub(crate) fn load_engine(path: &Path, options: &Options) -> Result<(Engine, RequestChecker)> {
+    let ranks = Ranks(options.communicator.clone());
+    require!(ranks.is_leader(), Request, "only the first rank runs a looper");
+    let attempt = || -> Result<(Loaded, Tokenizer)> {
+        let loaded = load_share(path, options, &ranks)?;
+        Ok((loaded, read_tokenizer(options.tokenizer.as_deref().unwrap_or(path))?))
+    };
+    let (Loaded { cpu, model, checkpoint, mut info }, tokenizer) = agree(&ranks, attempt())?;
+    info.end_ids = checkpoint.end_ids(&tokenizer);
+    let limits = Limits {
+        page_tokens: PAGE_TOKENS,
+        pages: info.kv_pages,
+        max_sequences: options.max_batch_size,
+        max_step_tokens: options.max_num_tokens,
+        reuse_prefixes: options.enable_prefix_caching,
+    };
+    let tokenizer = Arc::new(tokenizer);
+    Ok((Engine::new(cpu, model, tokenizer.clone(), limits), RequestChecker::new(info, tokenizer)))
+}
+
+struct Loaded {
+    cpu: Arc<Cpu>,
+    model: Model,
+    checkpoint: Checkpoint,
+    info: ModelInfo,
+}
+
+/// Makes all ranks fail if one did, and settles on a page count that each can hold.
+fn agree<T>(ranks: &Ranks, attempt: Result<(Loaded, T)>) -> Result<(Loaded, T)> {
+    let pages =
+        ranks.least(attempt.as_ref().map_or(0, |(loaded, _)| loaded.info.kv_pages as u32))?;
+    let (mut loaded, rest) = attempt?;
+    require!(pages > 0, Load, "another rank could not load the model");
+    loaded.info.kv_pages = pages as usize;
+    Ok((loaded, rest))
+}
+
+fn load_share(path: &Path, options: &Options, ranks: &Ranks) -> Result<Loaded> {
+    options.validate()?;
+    let checkpoint = Checkpoint::open(path)?;
+    let spec = &checkpoint.spec;
+    let max_seq_len = options.max_seq_len.unwrap_or(spec.max_positions);
+    require!(
+        max_seq_len <= spec.max_positions,
+        Request,
+        "max_seq_len is {max_seq_len}, but the model has {} positions",
+        spec.max_positions
+    );
+    check_weights_fit(&checkpoint, options.quantization, ranks.size())?;
+
+    let num_threads = options.num_threads.unwrap_or_else(default_threads);
+    let pool =
+        Pool::new(num_threads).map_err(|e| Error::Load(format!("cannot start threads: {e}")))?;
+    let cpu = Arc::new(Cpu { isa: machine::isa()?, pool });
+    let decoder = Decoder::load(&cpu, &checkpoint, options.quantization, max_seq_len, ranks);
+    let decoder = decoder.map_err(|error| Error::in_file(path, error))?;
+    let kv_pages = cache_pages(decoder.cache_shape, options, max_seq_len)?;
+    let info = ModelInfo {
+        vocab_size: spec.vocab_size,
+        max_seq_len,
+        end_ids: Vec::new(),
+        num_labels: decoder.num_labels(),
+        weight_bytes: decoder.weight_bytes,
+        kv_pages,
+        kv_page_tokens: PAGE_TOKENS,
+        kv_page_bytes: decoder.cache_shape.page_bytes(),
+        isa: cpu.isa.name(),
+        num_threads,
+    };
+    let model = Model::new(cpu.clone(), decoder, kv_pages, ranks.clone())?;
+    Ok(Loaded { cpu, model, checkpoint, info })
+}
+
+/// Loading a model that does not fit ends with the process killed, so it is refused first.
+fn check_weights_fit(
+    checkpoint: &Checkpoint,
+    quantization: Quantization,
+    ranks: usize,
+) -> Result<()> {
+    let needs = |quantization| checkpoint.packed_bytes(quantization) / ranks + WORKING_BYTES;
+    let gigabytes = |bytes: usize| format!("{:.2} GB", bytes as f64 / 1e9);
+    let (needed, smallest, available) =
+        (needs(quantization), needs(Quantization::Q4), available_memory());
+    let hint = match smallest < needed && smallest <= available {
+        true => format!(r#"with quantization="q4" it needs {}"#, gigabytes(smallest)),
+        false => r#"free some memory, or try a smaller model with quantization="q4""#.into(),
+    };
+    let (needed_text, available_text) = (gigabytes(needed), gigabytes(available));
+    require!(
+        needed <= available,
+        Load,
+        "the model needs {needed_text} of memory, but {available_text} is available; {hint}"
+    );
+    Ok(())
+}
+
+fn cache_pages(shape: CacheShape, options: &Options, max_seq_len: usize) -> Result<usize> {
+    const MAX_PAGES: usize = 1 << 24;
+    let page_bytes = shape.page_bytes();
+    if page_bytes == 0 {
+        // A rank with no attention heads sets no limit.
+        return Ok(MAX_PAGES);
+    }
+    let available = available_memory();
+    let Some(bytes) = options.kv_cache_bytes else {
+        let one_context = max_seq_len.div_ceil(PAGE_TOKENS) * page_bytes;
+        let bytes = (available / 4).min(AMPLE_CACHE_BYTES).max(one_context.min(available / 2));
+        return Ok((bytes / page_bytes).clamp(1, MAX_PAGES));
+    };
+    require!(
+        bytes >= page_bytes,
+        Request,
+        "kv_cache_bytes is {bytes}, but one page of {PAGE_TOKENS} tokens takes {page_bytes}"
+    );
+    require!(
+        bytes <= available,
+        Request,
+        "kv_cache_bytes is {bytes}, but only {available} bytes of memory are available"
+    );
+    Ok((bytes / page_bytes).min(MAX_PAGES))
+}

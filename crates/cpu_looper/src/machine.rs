@@ -1,0 +1,56 @@
+//! What this process may use: instruction set, cores and memory.
+
+use cpu_kernels::Isa;
+use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
+
+use crate::{Error, Result};
+
+const ISA_VARIABLE: &str = "SCAFFOLD_CPU_ISA";
+
+pub(crate) fn isa() -> Result<Isa> {
+    let available = Isa::available();
+    let wanted = std::env::var(ISA_VARIABLE).unwrap_or_default();
+    let found = available.iter().find(|isa| wanted.is_empty() || isa.name() == wanted);
+    found.copied().ok_or_else(|| {
+        let names = available.iter().map(|isa| isa.name()).collect::<Vec<_>>().join(", ");
+        Error::Request(format!("{ISA_VARIABLE} is {wanted:?}, but this CPU runs only: {names}"))
+    })
+}
+
+/// The instruction set that engines use: the fastest here, unless `SCAFFOLD_CPU_ISA` names another.
+pub fn isa_name() -> Result<&'static str> {
+    Ok(isa()?.name())
+}
+
+/// The least of the CPU quota, the affinity mask and the physical cores.
+pub fn default_threads() -> usize {
+    std::thread::available_parallelism()
+        .map_or(1, |allowed| allowed.get().min(num_cpus::get_physical()))
+}
+
+/// The bytes that this process can still take, under its container's limit and its own.
+pub(crate) fn available_memory() -> usize {
+    let mut system = System::new();
+    system.refresh_memory();
+    // The container's own "free" counts the page cache as used, the model file included.
+    let container =
+        system.cgroup_limits().map(|limit| limit.total_memory.saturating_sub(limit.rss));
+    let host = Some(system.available_memory()).filter(|&bytes| bytes > 0);
+    let own = address_space_limit().map(|limit| limit.saturating_sub(address_space_used(system)));
+    let least = [host, container, own].into_iter().flatten().min();
+    least.and_then(|bytes| bytes.try_into().ok()).unwrap_or(usize::MAX)
+}
+
+fn address_space_limit() -> Option<u64> {
+    #[cfg(unix)]
+    return rustix::process::getrlimit(rustix::process::Resource::As).current;
+    #[cfg(not(unix))]
+    None
+}
+
+fn address_space_used(mut system: System) -> u64 {
+    let Ok(pid) = sysinfo::get_current_pid() else { return 0 };
+    let memory = ProcessRefreshKind::nothing().with_memory();
+    system.refresh_processes_specifics(ProcessesToUpdate::Some(&[pid]), false, memory);
+    system.process(pid).map_or(0, sysinfo::Process::virtual_memory)
+}

@@ -1,0 +1,106 @@
+//! Checking a request on the caller's thread, so that nothing bad reaches the looper.
+
+use std::sync::Arc;
+
+use crate::error::require;
+use crate::machine::available_memory;
+use crate::sampling::{Guide, GuideCompiler, check_ids};
+use crate::{Finish, ModelInfo, Result, SamplingParams, TokenScore, Tokenizer};
+
+/// An accepted request: what its samples have in common.
+pub(crate) struct Request {
+    pub prompt: Vec<u32>,
+    pub params: SamplingParams,
+    pub seed: u64,
+    /// The tokens that end a sample.
+    pub endings: Vec<u32>,
+    /// The most tokens that a sample may have, and what to report when it has them.
+    pub budget: (usize, Finish),
+    pub guide: Option<Guide>,
+}
+
+pub(crate) struct RequestChecker {
+    pub info: ModelInfo,
+    pub tokenizer: Arc<Tokenizer>,
+    guides: GuideCompiler,
+}
+
+impl RequestChecker {
+    pub fn new(info: ModelInfo, tokenizer: Arc<Tokenizer>) -> Self {
+        Self { guides: GuideCompiler::new(tokenizer.clone(), info.vocab_size), info, tokenizer }
+    }
+
+    pub fn accept(&self, prompt: Vec<u32>, params: SamplingParams) -> Result<Request> {
+        let info = &self.info;
+        params.validate(info.vocab_size)?;
+        require!(!prompt.is_empty(), Request, "the prompt is empty");
+        check_ids("the prompt", prompt.iter().copied(), info.vocab_size)?;
+        let wanted = match info.num_labels {
+            Some(_) => check_reward_request(&params).map(|()| 0)?,
+            None => params.max_tokens.unwrap_or(usize::MAX),
+        };
+        let budget = self.budget(prompt.len(), wanted)?;
+        self.check_report_size(prompt.len(), &params)?;
+
+        let mut endings = params.stop_token_ids.clone();
+        if !params.ignore_eos {
+            endings.extend(params.end_id.as_ref().map_or(&info.end_ids[..], std::slice::from_ref));
+        }
+        let guide = params.guided_decoding.as_ref().map(|g| self.guides.compile(g)).transpose()?;
+        let seed = params.seed.unwrap_or_else(rand::random);
+        Ok(Request { prompt, params, seed, endings, budget, guide })
+    }
+
+    fn budget(&self, prompt: usize, wanted: usize) -> Result<(usize, Finish)> {
+        let (context, cache) =
+            (self.info.max_seq_len, self.info.kv_pages * self.info.kv_page_tokens);
+        let needed = prompt + wanted.min(1);
+        require!(
+            needed <= context,
+            Request,
+            "the prompt has {prompt} tokens, but max_seq_len allows {context} for prompt and output"
+        );
+        require!(
+            needed <= cache,
+            Request,
+            "the prompt has {prompt} tokens, but the KV cache holds {cache} for prompt and output; \
+             raise kv_cache_bytes"
+        );
+        let allowed = wanted.min(context - prompt);
+        Ok(if allowed <= cache - prompt {
+            (allowed, Finish::Length)
+        } else {
+            (cache - prompt, Finish::CacheFull)
+        })
+    }
+
+    /// Context logits can run to gigabytes, and a failed allocation would end the process.
+    fn check_report_size(&self, prompt: usize, params: &SamplingParams) -> Result<()> {
+        let width = self.info.num_labels.unwrap_or(self.info.vocab_size);
+        let logits = usize::from(params.return_context_logits) * width * size_of::<f32>();
+        let scores = params.prompt_logprobs.unwrap_or(0) * size_of::<TokenScore>();
+        // Doubled for the caller's copy.
+        let megabytes = (2 * prompt * (logits + scores)) >> 20;
+        require!(
+            megabytes < 64 || megabytes < available_memory() >> 20,
+            Request,
+            "return_context_logits and prompt_logprobs would need {megabytes} MiB for this prompt, \
+             which is more memory than is available"
+        );
+        Ok(())
+    }
+}
+
+fn check_reward_request(params: &SamplingParams) -> Result<()> {
+    let generates = params.max_tokens.is_some_and(|tokens| tokens > 1)
+        || params.n > 1
+        || params.logprobs.or(params.prompt_logprobs).is_some()
+        || params.guided_decoding.is_some();
+    require!(
+        params.return_context_logits && !generates,
+        Request,
+        "this is a reward model, which scores a prompt and cannot generate: set \
+         return_context_logits and max_tokens=1, without n, logprobs or guided_decoding"
+    );
+    Ok(())
+}

@@ -1,0 +1,153 @@
+//! Guided decoding: only tokens that keep the output within a grammar.
+
+use std::sync::{Arc, OnceLock};
+
+use llguidance::api::TopLevelGrammar;
+use llguidance::toktrie::{TokEnv, TokRxInfo, TokTrie, TokenizerEnv};
+use llguidance::{Matcher, ParserFactory};
+use serde_json::{Value, json};
+
+use crate::{Error, Result, Tokenizer};
+
+const MAX_GRAMMAR_BYTES: usize = 256 << 10;
+
+/// What the whole of an output must match.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Grammar {
+    /// A JSON schema, as text.
+    Json(String),
+    Regex(String),
+    Choice(Vec<String>),
+    /// A context-free grammar in llguidance's dialect of Lark.
+    Lark(String),
+}
+
+impl Grammar {
+    fn translate(&self) -> Result<TopLevelGrammar, String> {
+        let size = match self {
+            Self::Json(text) | Self::Regex(text) | Self::Lark(text) => text.len(),
+            Self::Choice(choices) => choices.iter().map(|choice| choice.len() + 1).sum(),
+        };
+        if size > MAX_GRAMMAR_BYTES {
+            return Err(format!("it has {size} bytes, and the limit is {MAX_GRAMMAR_BYTES}"));
+        }
+        Ok(match self {
+            Self::Json(text) => {
+                let mut schema =
+                    serde_json::from_str(text).map_err(|e| format!("not JSON: {e}"))?;
+                let Value::Object(fields) = &mut schema else {
+                    return Err("a JSON schema must be an object".into());
+                };
+                // Given free whitespace, a small model pads until it runs out of tokens.
+                let compact = json!({"whitespace_flexible": false, "item_separator": ", ?", "key_separator": ": ?"});
+                fields.entry("x-guidance").or_insert(compact);
+                TopLevelGrammar::from_json_schema(schema)
+            }
+            Self::Regex(pattern) => TopLevelGrammar::from_regex(pattern),
+            Self::Choice(choices) if choices.is_empty() => return Err("choice is empty".into()),
+            Self::Choice(choices) => {
+                let literals: Vec<_> =
+                    choices.iter().map(|choice| json!(choice).to_string()).collect();
+                TopLevelGrammar::from_lark(format!(
+                    "start: CHOICE\nCHOICE: {}",
+                    literals.join(" | ")
+                ))
+            }
+            Self::Lark(text) => TopLevelGrammar::from_lark(text.clone()),
+        })
+    }
+}
+
+/// Compiles grammars for one vocabulary, on the caller's thread, so that the looper never waits.
+pub(crate) struct GuideCompiler {
+    tokenizer: Arc<Tokenizer>,
+    vocab_size: usize,
+    /// Built on first use: it takes a moment, and most engines never need it.
+    factory: OnceLock<Result<ParserFactory, String>>,
+}
+
+impl GuideCompiler {
+    pub fn new(tokenizer: Arc<Tokenizer>, vocab_size: usize) -> Self {
+        Self { tokenizer, vocab_size, factory: OnceLock::new() }
+    }
+
+    pub fn compile(&self, grammar: &Grammar) -> Result<Guide> {
+        let compile = || {
+            let grammar = grammar.translate()?;
+            let factory = self.factory.get_or_init(|| self.new_factory()).as_ref()?;
+            let mut matcher = Matcher::new(factory.create_parser(grammar));
+            // Some faults show only when the first mask is computed.
+            matcher.compute_mask_or_eos().map_err(|error| error.to_string())?;
+            Ok(Guide(matcher))
+        };
+        compile().map_err(|cause: String| Error::Request(format!("guided_decoding: {cause}")))
+    }
+
+    fn new_factory(&self) -> Result<ParserFactory, String> {
+        let word = |token: u32| {
+            let marker = self.tokenizer.is_special(token).then_some(TokTrie::SPECIAL_TOKEN_MARKER);
+            marker.into_iter().chain(self.tokenizer.token_bytes(token).iter().copied()).collect()
+        };
+        // End tokens differ by request, so the parser gets one of its own that no model emits.
+        let end = self.vocab_size as u32;
+        let words: Vec<Vec<u8>> = (0..end).map(word).chain([b"\xff<end>".to_vec()]).collect();
+        let trie = TokTrie::from(&TokRxInfo::new(end + 1, end), &words);
+        let vocabulary: TokEnv = Arc::new(Vocabulary(trie));
+        let mut factory =
+            ParserFactory::new_simple(&vocabulary).map_err(|error| error.to_string())?;
+        factory.quiet().limits_mut().verbose_errors = false;
+        Ok(factory)
+    }
+}
+
+struct Vocabulary(TokTrie);
+
+impl TokenizerEnv for Vocabulary {
+    fn tok_trie(&self) -> &TokTrie {
+        &self.0
+    }
+
+    fn tokenize_bytes(&self, bytes: &[u8]) -> Vec<u32> {
+        self.0.greedy_tokenize(bytes)
+    }
+
+    /// So the parser never forces one way of spelling a text, and the model picks its own.
+    fn tokenize_is_canonical(&self) -> bool {
+        false
+    }
+}
+
+/// How far one sample has come through its grammar.
+pub(crate) struct Guide(Matcher);
+
+impl Guide {
+    /// A copy that shares no lock with this one, since samples run on several threads.
+    pub fn fork(&self) -> Self {
+        Self(self.0.deep_clone())
+    }
+
+    /// Bars what the grammar does not allow next, and `endings` unless the output is valid already.
+    pub(super) fn restrict(&mut self, logits: &mut [f32], endings: &[u32]) -> Result<(), String> {
+        let mut allowed = self.0.compute_mask_or_eos().map_err(failure)?;
+        let may_end = allowed.is_allowed(logits.len() as u32);
+        endings.iter().for_each(|&token| allowed.set(token as usize, may_end));
+        for (token, logit) in (0..).zip(logits) {
+            if !allowed.is_allowed(token) {
+                *logit = f32::NEG_INFINITY;
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn accept(&mut self, token: u32) -> Result<(), String> {
+        self.0.consume_token(token).map_err(failure)
+    }
+
+    pub(super) fn is_complete(&self) -> bool {
+        self.0.is_stopped()
+    }
+}
+
+fn failure(cause: impl std::fmt::Display) -> String {
+    format!("guided_decoding: {cause}")
+}

@@ -1,0 +1,87 @@
+//! One sample's sampling state: its random stream, its history and its grammar.
+
+use std::borrow::Cow;
+use std::collections::HashMap;
+
+use cpu_kernels::Isa;
+use rand::{Rng, SeedableRng};
+use rand_chacha::ChaCha8Rng;
+
+use super::choose::choose;
+use super::{Guide, SamplingParams};
+
+pub(crate) struct Sampler {
+    random: ChaCha8Rng,
+    /// How often each token was generated; a token seen only in the prompt has zero. Kept only
+    /// if a penalty needs it.
+    seen: Option<HashMap<u32, u32>>,
+    guide: Option<Guide>,
+}
+
+impl Sampler {
+    pub fn new(
+        params: &SamplingParams,
+        prompt: &[u32],
+        (seed, index): (u64, usize),
+        guide: Option<Guide>,
+    ) -> Self {
+        let mut random = ChaCha8Rng::seed_from_u64(seed);
+        random.set_stream(index as u64);
+        let penalties =
+            [params.repetition_penalty, params.frequency_penalty, params.presence_penalty];
+        let seen = (penalties != [1.0, 0.0, 0.0]).then(|| prompt.iter().map(|&t| (t, 0)).collect());
+        Self { random, seen, guide }
+    }
+
+    /// Picks the token for `position`. `endings` are the tokens that would end the sample, which
+    /// they do only if it `may_end`.
+    pub fn next(
+        &mut self,
+        isa: Isa,
+        params: &SamplingParams,
+        (logits, position): (&[f32], usize),
+        (endings, may_end): (&[u32], bool),
+    ) -> Result<u32, String> {
+        let mut logits = Cow::Borrowed(logits);
+        for (&token, &count) in self.seen.iter().flatten() {
+            let logit = &mut logits.to_mut()[token as usize];
+            *logit = penalize(*logit, count, params);
+        }
+        for &(token, bias) in &params.logit_bias {
+            logits.to_mut()[token as usize] += bias as f32;
+        }
+        if let Some(guide) = &mut self.guide {
+            guide.restrict(logits.to_mut(), endings)?;
+        }
+        if !may_end {
+            endings.iter().for_each(|&token| logits.to_mut()[token as usize] = f32::NEG_INFINITY);
+        }
+
+        // Addressed by position, so that no history of the engine's can shift the stream.
+        self.random.set_word_pos(2 * position as u128);
+        let token = choose(isa, &logits, params, self.random.random())
+            .ok_or("logit_bias, min_tokens and guided_decoding leave no token to choose")?;
+
+        if let Some(seen) = &mut self.seen {
+            *seen.entry(token).or_default() += 1;
+        }
+        if let Some(guide) = self.guide.as_mut().filter(|_| !endings.contains(&token)) {
+            guide.accept(token)?;
+        }
+        Ok(token)
+    }
+
+    /// Whether a grammar allows nothing more.
+    pub fn is_complete(&self) -> bool {
+        self.guide.as_ref().is_some_and(Guide::is_complete)
+    }
+}
+
+fn penalize(logit: f32, generated: u32, params: &SamplingParams) -> f32 {
+    let (logit, factor) = (f64::from(logit), params.repetition_penalty);
+    let mut logit = if logit > 0.0 { logit / factor } else { logit * factor };
+    if generated > 0 {
+        logit -= params.presence_penalty + params.frequency_penalty * f64::from(generated);
+    }
+    logit as f32
+}

@@ -1,0 +1,59 @@
+//! What the engine reports: one step per token.
+
+use crate::TokenScore;
+
+/// Names one sample: its request and its index there. Older requests order first.
+pub(crate) type SampleId = (u64, usize);
+
+/// One token of one sample, or just its end.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Step {
+    pub request_id: u64,
+    /// Which of the request's `n` samples this is.
+    pub index: usize,
+    /// The token and its logprob under the model itself, before penalties, temperature or filters.
+    pub token: Option<(u32, f32)>,
+    /// If `logprobs` was asked for: the best tokens, then the chosen one if it is not among them.
+    pub top_logprobs: Option<Vec<TokenScore>>,
+    /// Text that is now certain. It lags while it could be half a character or a stop string.
+    pub text: String,
+    /// Set on a sample's last step, and only there.
+    pub finish: Option<Finish>,
+    /// Set on a request's first step, unless it ends before its prompt is computed.
+    pub prompt: Option<PromptReport>,
+}
+
+impl Step {
+    pub(crate) fn of((request_id, index): SampleId) -> Self {
+        Self { request_id, index, ..Self::default() }
+    }
+
+    pub(crate) fn sample_id(&self) -> SampleId {
+        (self.request_id, self.index)
+    }
+}
+
+/// Why a sample ended.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Finish {
+    /// An end token came, or the grammar is complete.
+    End,
+    StopToken(u32),
+    StopString(String),
+    /// It reached `max_tokens` or `max_seq_len`.
+    Length,
+    /// It fills the whole KV cache by itself.
+    CacheFull,
+    Cancelled,
+    Failed(String),
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct PromptReport {
+    /// How many prompt tokens came from the cache.
+    pub cached_tokens: usize,
+    /// For each prompt token after the first, laid out as [`Step::top_logprobs`].
+    pub logprobs: Option<Vec<Vec<TokenScore>>>,
+    /// The model's output for each prompt token, row after row.
+    pub logits: Option<Vec<f32>>,
+}
