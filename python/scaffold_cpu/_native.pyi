@@ -1,7 +1,7 @@
 """The Rust engine. Private: `Looper` and `LLM` are the public ways in."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, TypedDict, final, type_check_only
+from typing import Any, Literal, Protocol, TypedDict, final, type_check_only
 
 __version__: str
 
@@ -60,6 +60,17 @@ class ModelInfo(TypedDict):
     kv_page_tokens: int
     kv_page_bytes: int
 
+@type_check_only
+class Communicator(Protocol):
+    """The ranks that share a model. The looper's thread calls it; an exception stops the engine."""
+
+    rank: int
+    size: int
+    def broadcast(self, message: bytes, /) -> bytearray:
+        """Rank 0's message, on every rank. The others wait here while the engine is idle."""
+    def all_gather(self, values: bytes, /) -> bytearray:
+        """Every rank's bytes, which have one length, end to end in rank order."""
+
 @final
 class Tokenizer:
     def __new__(cls, path: str) -> Tokenizer:
@@ -84,7 +95,8 @@ class Engine:
         """Load a folder or GGUF file and start the looper.
 
         `options` may hold `quantization`, `num_threads`, `max_batch_size`, `max_num_tokens`,
-        `max_seq_len`, `kv_cache_bytes`, `enable_prefix_caching` and `tokenizer` (a path).
+        `max_seq_len`, `kv_cache_bytes`, `enable_prefix_caching`, `tokenizer` (a path) and, on
+        rank 0 of several, `communicator`.
         None means the default. An unknown name or a bad value is a `RequestError`.
         """
     @property
@@ -94,7 +106,9 @@ class Engine:
         """Check the types and ranges of (token ids, sampling fields), then queue all or none.
 
         None means the default. `stop` is a list. `pad_id` and `exclude_input_from_output`
-        are the caller's business. Each sample of an accepted request gets exactly one final step.
+        are the caller's business. `guided_decoding` is a mapping with one of `json` (a schema as
+        text), `regex`, `choice` (a list) and `grammar` (Lark); it compiles on this thread.
+        Each sample of an accepted request gets exactly one final step.
         """
     def pull_tokens(self, timeout: float | None) -> list[Step]:
         """Wait for steps; empty on timeout. Ctrl-C interrupts it.
@@ -111,3 +125,9 @@ class Engine:
 
 def machine_info() -> tuple[str, int]:
     """The instruction set and thread count that a new engine would use."""
+
+def serve_rank(path: str, options: Mapping[str, Any]) -> None:
+    """On a rank after the first: load its share, and compute until rank 0's engine shuts down.
+
+    `options` are rank 0's, with this rank's `communicator`. A failed load fails on every rank.
+    """

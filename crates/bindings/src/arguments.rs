@@ -1,0 +1,167 @@
+//! Python values to the engine's types, with errors that name the field.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use cpu_looper::{Grammar, Options, SamplingParams};
+use pyo3::prelude::*;
+use pyo3::types::{PyBool, PyMapping};
+
+use crate::communicator::PythonCommunicator;
+use crate::errors::{RequestError, to_python};
+
+/// A value with the name under which it was given.
+pub struct Field<'py> {
+    name: String,
+    value: Bound<'py, PyAny>,
+}
+
+impl<'py> Field<'py> {
+    pub fn new(name: impl Into<String>, value: Bound<'py, PyAny>) -> Self {
+        Self { name: name.into(), value }
+    }
+
+    fn refusal(&self, kind: &str) -> PyErr {
+        RequestError::new_err(format!(
+            "{} must be {kind}, not {:.80}",
+            self.name,
+            format!("{:?}", self.value)
+        ))
+    }
+
+    fn read<T: FromPyObjectOwned<'py>>(&self, kind: &str) -> PyResult<T> {
+        self.value.extract().map_err(|_| self.refusal(kind))
+    }
+
+    /// Python counts `True` as 1, but a caller who passes it for a number has slipped.
+    fn numeric<T: FromPyObjectOwned<'py>>(&self, kind: &str) -> PyResult<T> {
+        if self.value.is_instance_of::<PyBool>() {
+            Err(self.refusal(kind))
+        } else {
+            self.read(kind)
+        }
+    }
+
+    fn count(&self) -> PyResult<usize> {
+        self.numeric("a whole number that is not negative")
+    }
+
+    fn number(&self) -> PyResult<f64> {
+        self.numeric("a number")
+    }
+
+    fn flag(&self) -> PyResult<bool> {
+        self.read("True or False")
+    }
+
+    fn token_id(&self) -> PyResult<u32> {
+        self.numeric("a token id")
+    }
+
+    pub fn text(&self) -> PyResult<String> {
+        self.read("a string of valid Unicode")
+    }
+
+    fn texts(&self) -> PyResult<Vec<String>> {
+        self.read("a list of strings of valid Unicode")
+    }
+
+    pub fn token_ids(&self) -> PyResult<Vec<u32>> {
+        let items = self.value.try_iter().map_err(|_| self.refusal("a list of token ids"))?;
+        let mut item = Field::new(format!("each item of {}", self.name), self.value.clone());
+        items
+            .map(|value| {
+                item.value = value?;
+                item.token_id()
+            })
+            .collect()
+    }
+
+    fn entries(&self) -> PyResult<Vec<(Bound<'py, PyAny>, Bound<'py, PyAny>)>> {
+        self.value.cast::<PyMapping>().map_err(|_| self.refusal("a dict"))?.items()?.extract()
+    }
+
+    /// The entries of a mapping, but those that are `None`, which means the default.
+    fn fields(&self) -> PyResult<Vec<Field<'py>>> {
+        let set = self.entries()?.into_iter().filter(|(_, value)| !value.is_none());
+        Ok(set.map(|(name, value)| Field::new(name.to_string(), value)).collect())
+    }
+
+    fn biases(&self) -> PyResult<Vec<(u32, f64)>> {
+        let read = |(token, bias)| {
+            let token = Field::new("each key of logit_bias", token).token_id()?;
+            Ok((token, Field::new("each value of logit_bias", bias).number()?))
+        };
+        self.entries()?.into_iter().map(read).collect()
+    }
+
+    fn grammar(&self) -> PyResult<Grammar> {
+        match &self.fields()?[..] {
+            [field] if field.name == "json" => Ok(Grammar::Json(field.text()?)),
+            [field] if field.name == "regex" => Ok(Grammar::Regex(field.text()?)),
+            [field] if field.name == "choice" => Ok(Grammar::Choice(field.texts()?)),
+            [field] if field.name == "grammar" => Ok(Grammar::Lark(field.text()?)),
+            _ => Err(self.refusal("exactly one of json, regex, choice and grammar")),
+        }
+    }
+}
+
+pub fn sampling_params(fields: Bound<'_, PyAny>) -> PyResult<SamplingParams> {
+    let mut params = SamplingParams::default();
+    for field in Field::new("sampling_params", fields).fields()? {
+        match field.name.as_str() {
+            "max_tokens" => params.max_tokens = Some(field.count()?),
+            "min_tokens" => params.min_tokens = field.count()?,
+            "temperature" => params.temperature = Some(field.number()?),
+            "top_k" => params.top_k = Some(field.count()?),
+            "top_p" => params.top_p = Some(field.number()?),
+            "min_p" => params.min_p = Some(field.number()?),
+            "repetition_penalty" => params.repetition_penalty = field.number()?,
+            "frequency_penalty" => params.frequency_penalty = field.number()?,
+            "presence_penalty" => params.presence_penalty = field.number()?,
+            "logit_bias" => params.logit_bias = field.biases()?,
+            "seed" => {
+                // OpenAI's clients send signed seeds.
+                let signed = field.numeric::<i64>("").map(i64::cast_unsigned);
+                params.seed = Some(signed.or_else(|_| field.numeric("a whole number of 64 bits"))?);
+            }
+            "n" => params.n = field.count()?,
+            "stop" => params.stop = field.texts()?,
+            "stop_token_ids" => params.stop_token_ids = field.token_ids()?,
+            "end_id" => params.end_id = Some(field.token_id()?),
+            "ignore_eos" => params.ignore_eos = field.flag()?,
+            "logprobs" => params.logprobs = Some(field.count()?),
+            "prompt_logprobs" => params.prompt_logprobs = Some(field.count()?),
+            "return_context_logits" => params.return_context_logits = field.flag()?,
+            "skip_special_tokens" => params.skip_special_tokens = field.flag()?,
+            "guided_decoding" => params.guided_decoding = Some(field.grammar()?),
+            name => {
+                return Err(RequestError::new_err(format!("there is no sampling field {name:?}")));
+            }
+        }
+    }
+    Ok(params)
+}
+
+pub fn options(fields: Bound<'_, PyAny>) -> PyResult<Options> {
+    let mut options = Options::default();
+    for field in Field::new("options", fields).fields()? {
+        match field.name.as_str() {
+            "quantization" => options.quantization = field.text()?.parse().map_err(to_python)?,
+            "num_threads" => options.num_threads = Some(field.count()?),
+            "max_batch_size" => options.max_batch_size = field.count()?,
+            "max_num_tokens" => options.max_num_tokens = field.count()?,
+            "max_seq_len" => options.max_seq_len = Some(field.count()?),
+            "kv_cache_bytes" => options.kv_cache_bytes = Some(field.count()?),
+            "enable_prefix_caching" => options.enable_prefix_caching = field.flag()?,
+            "tokenizer" => options.tokenizer = Some(field.read::<PathBuf>("a path")?),
+            "communicator" => {
+                options.communicator = Some(Arc::new(PythonCommunicator::new(field.value)?))
+            }
+            name => {
+                return Err(RequestError::new_err(format!("there is no engine option {name:?}")));
+            }
+        }
+    }
+    Ok(options)
+}

@@ -1,0 +1,35 @@
+//! The engine's errors, and its panics, as Python exceptions.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use cpu_looper::{Error, panic_message};
+use pyo3::create_exception;
+use pyo3::exceptions::{PyRuntimeError, PyValueError};
+use pyo3::prelude::*;
+
+create_exception!(scaffold_cpu, RequestError, PyValueError, "A request or option was refused.");
+create_exception!(scaffold_cpu, ModelLoadError, PyRuntimeError, "A model could not be loaded.");
+create_exception!(scaffold_cpu, EngineError, PyRuntimeError, "The engine failed or has stopped.");
+
+pub fn to_python(error: Error) -> PyErr {
+    match error {
+        Error::Request(message) => RequestError::new_err(message),
+        Error::Load(message) => ModelLoadError::new_err(message),
+        Error::Engine(message) => EngineError::new_err(message),
+    }
+}
+
+/// Runs `work` with the GIL released. A panic in it, which libraries raise on odd input, becomes
+/// an error of the given `kind`.
+pub fn detached<T: Send>(
+    py: Python<'_>,
+    kind: fn(String) -> Error,
+    work: impl FnOnce() -> cpu_looper::Result<T> + Send,
+) -> PyResult<T> {
+    let outcome = py.detach(|| {
+        catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|panic| {
+            Err(kind(format!("internal error: {}", panic_message(&*panic))))
+        })
+    });
+    outcome.map_err(to_python)
+}

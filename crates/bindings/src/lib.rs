@@ -1,0 +1,31 @@
+//! `scaffold_cpu._native`. `python/scaffold_cpu/_native.pyi` documents it.
+
+mod arguments;
+mod communicator;
+mod engine;
+mod errors;
+mod steps;
+mod tokenizer;
+
+use pyo3::prelude::*;
+
+#[pymodule]
+mod _native {
+    use super::*;
+    #[pymodule_export]
+    use crate::engine::{Engine, serve_rank};
+    #[pymodule_export]
+    use crate::errors::{EngineError, ModelLoadError, RequestError};
+    #[pymodule_export]
+    use crate::tokenizer::Tokenizer;
+
+    #[pymodule_init]
+    fn add_version(module: &Bound<'_, PyModule>) -> PyResult<()> {
+        module.add("__version__", env!("CARGO_PKG_VERSION"))
+    }
+
+    #[pyfunction]
+    fn machine_info() -> PyResult<(&'static str, usize)> {
+        Ok((cpu_looper::isa_name().map_err(errors::to_python)?, cpu_looper::default_threads()))
+    }
+}

@@ -1,0 +1,64 @@
+//! The tokenizer class.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use cpu_looper::Error;
+use pyo3::prelude::*;
+
+use crate::arguments::Field;
+use crate::errors::detached;
+
+#[pyclass(frozen, module = "scaffold_cpu._native")]
+pub struct Tokenizer(pub Arc<cpu_looper::Tokenizer>);
+
+#[pymethods]
+impl Tokenizer {
+    #[new]
+    fn new(py: Python<'_>, path: PathBuf) -> PyResult<Self> {
+        Ok(Self(Arc::new(detached(py, Error::Load, || cpu_looper::read_tokenizer(&path))?)))
+    }
+
+    fn encode(
+        &self,
+        py: Python<'_>,
+        text: Bound<'_, PyAny>,
+        add_special_tokens: bool,
+    ) -> PyResult<Vec<u32>> {
+        let text = Field::new("the prompt", text).text()?;
+        detached(py, Error::Request, || self.0.encode(&text, add_special_tokens))
+    }
+
+    fn decode(
+        &self,
+        py: Python<'_>,
+        token_ids: Bound<'_, PyAny>,
+        skip_special_tokens: bool,
+    ) -> PyResult<String> {
+        let tokens = Field::new("token_ids", token_ids).token_ids()?;
+        detached(py, Error::Request, || self.0.decode(&tokens, skip_special_tokens))
+    }
+
+    fn token_bytes(&self, token_id: u32) -> &[u8] {
+        self.0.token_bytes(token_id)
+    }
+
+    fn token_to_id(&self, token: &str) -> Option<u32> {
+        self.0.token_to_id(token)
+    }
+
+    fn id_to_token(&self, token_id: u32) -> Option<String> {
+        self.0.id_to_token(token_id)
+    }
+
+    #[getter]
+    fn vocab_size(&self) -> usize {
+        self.0.vocab_size()
+    }
+
+    #[getter]
+    fn embedded_config(&self) -> BTreeMap<&'static str, String> {
+        self.0.embedded_config().clone()
+    }
+}
