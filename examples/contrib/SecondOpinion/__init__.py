@@ -1,0 +1,3 @@
+from .controller import SecondOpinionController
+
+__all__ = ["SecondOpinionController"]

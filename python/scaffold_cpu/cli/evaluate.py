@@ -1,0 +1,224 @@
+"""`scaffold-cpu eval`: measure a method's accuracy and cost on a file of problems."""
+
+import argparse
+import hashlib
+import json
+import os
+import sys
+from collections import defaultdict
+from contextlib import ExitStack, closing
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from scaffold_cpu.cli import options
+from scaffold_cpu.cli.terminal import one_line, printable
+from scaffold_cpu.evaluation import plot
+from scaffold_cpu.evaluation.answers import ballot
+from scaffold_cpu.evaluation.grader import Grader
+from scaffold_cpu.evaluation.problems import Problem, read_problems
+from scaffold_cpu.evaluation.prompts import PromptFormat
+from scaffold_cpu.evaluation.results import Result, ResultsFile, Run, read_run
+from scaffold_cpu.evaluation.runner import Evaluation, Failure
+from scaffold_cpu.evaluation.summary import compare, format_table, summarise
+from scaffold_cpu.scaffolding.strategies import DEFAULT_SAMPLES, DEFAULT_SAMPLING, STRATEGY_NAMES
+
+# Enough to keep the multipliers full. More would only use memory and put off the first result.
+_SAMPLES_IN_FLIGHT = 32
+# What `--compare` can be used with when there is nothing to run.
+_COMPARISON_OPTIONS = ("compare", "plot", "json")
+
+
+def add_parser(subparsers: options.Subparsers) -> None:
+    summary = "measure a strategy's accuracy and cost on a file of problems"
+    parser = subparsers.add_parser("eval", help=summary, description=summary)
+    add = parser.add_argument
+    add("file", metavar="FILE", type=Path, nargs="?", help="JSONL, JSON or CSV: question, answer")
+    options.add_model_option(parser)
+    add("--limit", type=options.positive_int, metavar="N", help="only the first N problems")
+    add(
+        "--concurrency",
+        type=options.positive_int,
+        metavar="N",
+        help=f"problems run at once (default: enough for {_SAMPLES_IN_FLIGHT} samples)",
+    )
+
+    add = parser.add_argument_group("prompt").add_argument
+    add("--prompt-template", metavar="TEXT", help=r"the text around {question}; \n is a new line")
+    add("--shots", type=Path, metavar="FILE", help="solved problems to put before each question")
+    add("--raw", action="store_true", help="send plain text, without the chat template")
+
+    add = parser.add_argument_group("results").add_argument
+    add("--json", action="store_true", help="print the report as JSON")
+    add("--output", type=Path, metavar="FILE", help="append each result here, and resume from it")
+    add("--plot", type=Path, metavar="IMAGE", help="draw accuracy against tokens (png, svg, pdf)")
+    add(
+        "--compare",
+        type=Path,
+        nargs="+",
+        action="extend",
+        metavar="RESULTS",
+        help="--output files of earlier runs, to show in the table and the plot; FILE is optional",
+    )
+    options.add_strategy_options(parser, default="greedy")
+    options.add_sampling_options(parser)
+    options.add_engine_options(parser)
+    parser.set_defaults(handler=partial(_eval, parser))
+
+
+def _eval(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
+    if args.file is None:
+        _require_comparison_only(parser, args)
+    if args.plot:
+        plot.check_plot_path(args.plot)
+    runs = {str(path): read_run(path) for path in args.compare or ()}
+
+    report: dict[str, Any] = {"format_version": 1}
+    failures: list[Failure] = []
+    if args.file is not None:
+        run, failures = _run(args)
+        runs[str(args.output or "this run")] = run
+        report |= asdict(summarise(run.name, run.results))
+        report |= {"failed": len(failures), "settings": run.settings}
+
+    summaries = compare(runs)
+    if args.compare:
+        report["runs"] = [asdict(summary) for summary in summaries]
+    print(json.dumps(report) if args.json else printable(format_table(summaries)))
+    if args.plot:
+        plot.draw(summaries, args.plot)
+    _report_failures(args.file, failures)
+    return 1 if failures else 0
+
+
+def _require_comparison_only(parser: argparse.ArgumentParser, args: argparse.Namespace) -> None:
+    if not args.compare:
+        parser.error("give a FILE of problems, or results to --compare")
+    for name, value in vars(args).items():
+        if name not in _COMPARISON_OPTIONS and value != parser.get_default(name):
+            parser.error(f"--{name.replace('_', '-')} needs a FILE of problems, before --compare")
+
+
+def _run(args: argparse.Namespace) -> tuple[Run, list[Failure]]:
+    problems = read_problems(args.file)
+    evaluation = _plan(args)
+    settings = _settings(args, evaluation)
+    with ExitStack() as stack:
+        stack.callback(evaluation.grader.close)
+        file, stored = None, []
+        if args.output:
+            file = stack.enter_context(closing(ResultsFile(args.output, settings, problems)))
+            stored = file.results
+        todo = dict(enumerate(problems[: args.limit]))
+        results = [result for result in stored if todo.pop(result.index, None)]
+        failures = _solve(args, evaluation, todo, results, file) if todo else []
+    if not results:
+        raise failures[0].error
+    return Run(settings, results), failures
+
+
+def _solve(
+    args: argparse.Namespace,
+    evaluation: Evaluation,
+    todo: dict[int, Problem],
+    results: list[Result],
+    file: ResultsFile | None,
+) -> list[Failure]:
+    """Add to `results`, and to `file`, as problems finish."""
+    failures: list[Failure] = []
+    done = len(results)
+    if done:
+        print(f"resuming: {done} done, {len(todo)} to go", file=sys.stderr)
+    elapsed = max((result.elapsed for result in results), default=0.0)
+    with options.load_worker(args) as worker:
+        if not args.raw and worker.tokenizer.chat_template is None:
+            raise ValueError("the model has no chat template: use an instruct model, or --raw")
+        # `disable=None` draws only on a terminal.
+        progress = tqdm(total=done + len(todo), initial=done, unit="problem", disable=None)
+        with progress, closing(evaluation.run(worker, todo, elapsed=elapsed)) as outcomes:
+            for outcome in outcomes:
+                if isinstance(outcome, Failure):
+                    failures.append(outcome)
+                else:
+                    results.append(outcome)
+                    if file is not None:
+                        file.append(outcome)
+                correct = sum(result.correct for result in results)
+                progress.set_postfix(correct=correct, failed=len(failures), refresh=False)
+                progress.update()
+    return failures
+
+
+def _plan(args: argparse.Namespace) -> Evaluation:
+    shots = read_problems(args.shots) if args.shots else []
+    prompt_format = PromptFormat(args.prompt_template, shots, raw=args.raw)
+    sampling = options.sampling_options(args)
+    # Each problem derives its own seeds from this one, so the strategy does not get it.
+    seed = sampling.pop("seed", 0)
+    if not 0 <= seed < 2**64:
+        raise ValueError(f"the seed must be from 0 to 2**64 - 1, not {seed}")
+    extract = partial(ballot, marks_answers=prompt_format.marks_answers)
+    samples = _samples(args) or DEFAULT_SAMPLES
+    return Evaluation(
+        strategy=options.choose_strategy(args, sampling, extract_answer=extract),
+        prompt_format=prompt_format,
+        grader=Grader(),
+        seed=seed,
+        concurrency=args.concurrency or max(1, _SAMPLES_IN_FLIGHT // samples),
+    )
+
+
+def _samples(args: argparse.Namespace) -> int | None:
+    """None if that is up to the user's factory."""
+    if args.samples or args.strategy not in STRATEGY_NAMES:
+        return int(args.samples) if args.samples else None
+    return 1 if args.strategy in ("greedy", "dynasor") else DEFAULT_SAMPLES
+
+
+def _settings(args: argparse.Namespace, evaluation: Evaluation) -> dict[str, Any]:
+    """Whatever can change an answer, with defaults spelt out. Threads and batch sizes cannot."""
+    prompt_format = evaluation.prompt_format
+    shots = [(shot.question, shot.solution) for shot in prompt_format.shots]
+    samples_randomly = args.strategy in STRATEGY_NAMES and args.strategy != "greedy"
+    return {
+        "model": os.path.abspath(args.model) if os.path.exists(args.model) else args.model,
+        "revision": args.revision,
+        "tokenizer": args.tokenizer,
+        "quantization": args.quantization or "auto",
+        "max_seq_len": args.max_seq_len,
+        "strategy": args.strategy,
+        "strategy_source": _source_digest(args.strategy),
+        "samples": _samples(args),
+        "prompt_template": prompt_format.template,
+        "shots": _digest(json.dumps(shots).encode()) if shots else None,
+        "raw": args.raw,
+        "seed": evaluation.seed,
+        "max_tokens": options.DEFAULT_MAX_TOKENS,
+        **(DEFAULT_SAMPLING if samples_randomly else {}),
+        **options.sampling_options(args),
+    }
+
+
+def _source_digest(strategy: str) -> str | None:
+    """Results from before and after an edit to the user's factory must not be mixed."""
+    source = strategy.rpartition(":")[0]
+    path = source if source.endswith(".py") else getattr(sys.modules.get(source), "__file__", None)
+    return _digest(Path(path).read_bytes()) if path else None
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]
+
+
+def _report_failures(path: Path, failures: list[Failure]) -> None:
+    lines_by_cause = defaultdict(list)
+    for failure in failures:
+        cause = f"{type(failure.error).__name__}: {failure.error}"
+        lines_by_cause[cause].append(failure.problem.line)
+    for cause, lines in lines_by_cause.items():
+        more = f" and {len(lines) - 1} more" if len(lines) > 1 else ""
+        message = f"{path}, line {min(lines)}{more}: left out of the figures: {cause}"
+        print(f"scaffold-cpu: error: {one_line(message)}", file=sys.stderr)

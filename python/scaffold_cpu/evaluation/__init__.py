@@ -1,0 +1,3 @@
+"""The parts of `scaffold-cpu eval`. The command and its results file are the public interface."""
+
+__all__: list[str] = []

@@ -1,0 +1,36 @@
+"""Finding the final answer in a model's text."""
+
+import re
+
+from scaffold_cpu.scaffolding import extract_answer, extract_answer_from_boxed
+
+from .problems import FINAL_ANSWER_MARK
+
+_MARKED_LINE = re.compile(FINAL_ANSWER_MARK + r"+\s*(.*[^\s#].*)")
+_NUMBER_AND_UNIT = re.compile(r"([-+]?\$?[\d,]*\.?\d+)(?:\s+[A-Za-z]{2}[A-Za-z ]*)?\.?")
+
+
+def stated_answer(text: str, *, marks_answers: bool) -> str:
+    """The first `####` line, or else the last box, or else the last number, or else the text.
+
+    `####` also starts a Markdown heading, so unless the prompt `marks_answers`, it counts only
+    when it is followed by a number.
+    """
+    for line in _MARKED_LINE.findall(text):
+        if number := _NUMBER_AND_UNIT.fullmatch(line.strip()):
+            return number[1]
+        if marks_answers:
+            return str(extract_answer_from_boxed(line) or line).strip()
+    return (extract_answer_from_boxed(text) or "").strip() or extract_answer(text) or ""
+
+
+def normalised(answer: str) -> str:
+    """One spelling for `$1,200.00` and `1200`, and for `\\text{Yes}` and `yes`."""
+    plain = extract_answer(f"\\boxed{{{answer}}}") if answer.strip() else None
+    plain = plain or answer
+    return plain.casefold() if re.fullmatch(r"[^\W\d]{2}[\w ]*", plain) else plain
+
+
+def ballot(text: str, *, marks_answers: bool) -> str | None:
+    """What a sample votes for. A blank sample abstains."""
+    return normalised(stated_answer(text, marks_answers=marks_answers)) or None

@@ -1,0 +1,20 @@
+"""The mistakes an evaluation reports."""
+
+from importlib.util import find_spec
+from pathlib import Path
+
+
+class FileError(ValueError):
+    """A file cannot be used. The message names the file and, where there is one, the line."""
+
+    def __init__(self, path: Path, cause: str, *, line: int | None = None) -> None:
+        place = str(path) if line is None else f"{path}, line {line}"
+        super().__init__(f"{place}: {cause}")
+
+
+def require_eval_extra(module: str) -> None:
+    """Fail before any work is done, without paying for the import."""
+    if find_spec(module) is None:
+        raise ModuleNotFoundError(
+            f'{module} is missing. It is in the eval extra: pip install ".[eval]"', name=module
+        )
