@@ -64,6 +64,8 @@ class GenerationResult:
         self._cached_tokens = 0
         self._error: str | None = None
         cancel = weakref.finalize(self, router.cancel, self.request_id)
+        # At exit a waiter must get the shutdown's error, not a short answer.
+        cancel.atexit = False
         self._link: _Link | None = _Link(router, mailbox, cancel)
 
     @property

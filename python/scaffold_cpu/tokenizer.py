@@ -59,12 +59,7 @@ class Tokenizer:
         return self._special_token_id("eos_token")
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        if not isinstance(text, str):
-            raise RequestError(f"the text to encode must be a string, not {type(text).__name__}")
-        try:
-            return self._native_tokenizer.encode(text, add_special_tokens)
-        except UnicodeEncodeError as error:
-            raise RequestError(f"the text is not valid Unicode: {error}") from None
+        return self._native_tokenizer.encode(text, add_special_tokens)
 
     def decode(self, token_ids: Sequence[int], *, skip_special_tokens: bool = False) -> str:
         return self._native_tokenizer.decode(token_ids, skip_special_tokens)

@@ -56,7 +56,8 @@ def test_a_missing_or_misshapen_tensor_is_named(checkpoint, name):
     weights = random_weights()
     misshapen = {**weights, name: weights.pop(name)[:, :-1]}
     for broken in (weights, misshapen):
-        with pytest.raises(ModelLoadError, match=name):
+        # Checkpoints load with or without the prefix, so a missing tensor has none.
+        with pytest.raises(ModelLoadError, match=name.removeprefix("model.")):
             LLM(checkpoint(weights=broken))
 
 

@@ -57,7 +57,7 @@ def test_text_survives_a_round_trip(tokenizer):
 
 @pytest.mark.parametrize("text", [None, b"bytes", "half a pair \ud83e"], ids=ascii)
 def test_what_is_not_text_is_refused(tokenizer, text):
-    with pytest.raises(RequestError, match="text"):
+    with pytest.raises(RequestError, match="must be a string of valid Unicode"):
         tokenizer.encode(text)
 
 
