@@ -26,7 +26,7 @@ impl Tokenizer {
         text: Bound<'_, PyAny>,
         add_special_tokens: bool,
     ) -> PyResult<Vec<u32>> {
-        let text = Field::new("the prompt", text).text()?;
+        let text = Field::new("the text", text).text()?;
         detached(py, Error::Request, || self.0.encode(&text, add_special_tokens))
     }
 

@@ -1,4 +1,4 @@
-//! The two passes of a softmax, for attention and for sampling.
+//! The two passes of a softmax, over a row of logits.
 
 use rten_simd::SimdUnaryOp;
 use rten_vecmath::Exp;
@@ -33,7 +33,7 @@ pub fn scaled_exp(isa: Isa, logits: &mut [f32], factor: f32) -> f32 {
 }
 
 #[inline(always)]
-pub(crate) fn exp_in_place<S: Simd>(simd: S, logits: &mut [f32], factor: f32) -> f32 {
+fn exp_in_place<S: Simd>(simd: S, logits: &mut [f32], factor: f32) -> f32 {
     let (f, max) = (simd.f32(), maximum(simd, logits));
     let mut sums = f.zero();
     for chunk in logits.chunks_mut(S::LANES) {

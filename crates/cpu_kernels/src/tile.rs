@@ -64,6 +64,30 @@ macro_rules! with_rows {
 }
 pub(crate) use with_rows;
 
+/// Asks for a range of memory a little at a time. Asked for in a burst, much of it is dropped.
+pub(crate) struct Prefetcher {
+    next: *const u8,
+    lines_per_turn: usize,
+}
+
+impl Prefetcher {
+    const CACHE_LINE: usize = 64;
+
+    #[inline(always)]
+    pub fn new((start, len): (*const u8, usize), turns: usize) -> Self {
+        Self { next: start, lines_per_turn: len.div_ceil(Self::CACHE_LINE * turns) }
+    }
+
+    #[inline(always)]
+    pub fn advance<S: Simd>(&mut self, simd: S) {
+        let end = self.next.wrapping_add(self.lines_per_turn * Self::CACHE_LINE);
+        while self.next < end {
+            simd.prefetch(self.next);
+            self.next = self.next.wrapping_add(Self::CACHE_LINE);
+        }
+    }
+}
+
 /// A type in which floats are stored. Arithmetic is always in f32.
 pub(crate) trait Stored: bytemuck::Pod + Send + Sync {
     /// # Safety
@@ -104,7 +128,8 @@ impl Stored for bf16 {
 #[derive(Clone, Copy)]
 pub(crate) struct Operands<T> {
     pub left: *const f32,
-    pub left_stride: usize,
+    /// From one row to the next, and from one `k` to the next.
+    pub left_strides: (usize, usize),
     pub right: *const T,
     pub right_stride: usize,
     pub depth: usize,
@@ -122,7 +147,14 @@ pub(crate) unsafe fn add_float_product<S: Simd, T: Stored, const ROWS: usize>(
     mut tile: Tile<S, ROWS>,
     operands: Operands<T>,
 ) -> Tile<S, ROWS> {
-    let Operands { left, left_stride, right, right_stride, depth, upcoming } = operands;
+    let Operands {
+        left,
+        left_strides: (row_stride, k_stride),
+        right,
+        right_stride,
+        depth,
+        upcoming,
+    } = operands;
     let f = simd.f32();
     for k in 0..depth {
         simd.prefetch(upcoming.wrapping_add(k * right_stride).cast());
@@ -130,7 +162,7 @@ pub(crate) unsafe fn add_float_product<S: Simd, T: Stored, const ROWS: usize>(
         let columns = unsafe { T::load_pair(simd, right.add(k * right_stride)) };
         for row in 0..ROWS {
             // SAFETY: the caller's promise.
-            let factor = f.splat(unsafe { *left.add(row * left_stride + k) });
+            let factor = f.splat(unsafe { *left.add(row * row_stride + k * k_stride) });
             for half in 0..2 {
                 tile[row][half] = f.mul_add(factor, columns[half], tile[row][half]);
             }

@@ -14,7 +14,7 @@ pub enum Quantization {
     #[default]
     Auto,
     Q8,
-    /// 4-bit layers, with 8-bit embeddings and output head.
+    /// 4-bit, but for the few matrices that are worth 8.
     Q4,
     /// The stored values, with f32 arithmetic and an f32 KV cache.
     None,

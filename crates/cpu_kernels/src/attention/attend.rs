@@ -3,16 +3,20 @@
 use std::cell::RefCell;
 
 use half::f16;
+use rten_simd::SimdUnaryOp;
+use rten_vecmath::Exp;
 
 use super::plan::Block;
 use super::{AttentionPlan, CacheShape, KvCache, PAGE_TOKENS};
 use crate::Cpu;
 use crate::isa::dispatch;
-use crate::logits::exp_in_place;
 use crate::memory::{Scatter, filled_vec};
 use crate::simd::Simd;
 use crate::simd::ops::*;
 use crate::tile::{Operands, Stored, add_float_product, with_rows};
+
+/// How many visits ahead pages are prefetched.
+const AHEAD: usize = 2;
 
 thread_local! {
     static SCRATCH: RefCell<Vec<f32>> = const { RefCell::new(Vec::new()) };
@@ -68,24 +72,28 @@ impl Job<'_> {
     #[inline(always)]
     fn run<S: Simd, T: Stored>(&self, simd: S, pages: &[T], scratch: &mut Vec<f32>) {
         let (head_dim, stride) = (self.shape.head_dim, self.shape.value_stride());
-        let count = self.block.tokens.len() * self.group;
-        // Sixteen spare floats let every part start on a cache line.
+        let count = self.query_count();
+        // Sixteen spare floats let the scores start on a cache line.
         let len = count * (self.block.columns + stride + head_dim + 1) + 16;
         if scratch.len() < len {
             scratch.resize(len, 0.0);
         }
+        // Scores are `[page][query][token]` and queries `[dimension][query]`, so that a tile
+        // finds all of its rows at fixed distances from one pointer.
         let aligned = scratch.as_ptr().align_offset(64);
         let (scores, rest) = scratch[aligned..].split_at_mut(count * self.block.columns);
         let (gathered, rest) = rest.split_at_mut(count * stride);
         let (queries, totals) = rest.split_at_mut(count * head_dim);
 
-        for (index, query) in queries.chunks_mut(head_dim).enumerate() {
-            let source = &self.qkv[self.offset_of(index, self.shape.qkv_len())..];
-            query.iter_mut().zip(source).for_each(|(query, value)| *query = value * self.scale);
+        for index in 0..count {
+            let query = &self.qkv[self.offset_of(index, self.shape.qkv_len())..][..head_dim];
+            for (dimension, value) in query.iter().enumerate() {
+                queries[dimension * count + index] = value * self.scale;
+            }
         }
         self.score(simd, pages, queries, scores);
-        for (index, row) in scores.chunks_mut(self.block.columns).enumerate() {
-            totals[index] = self.soften(simd, index, row);
+        for index in 0..count {
+            totals[index] = self.soften(simd, index, scores.as_chunks_mut().0);
         }
         gathered.fill(0.0);
         self.gather(simd, pages, scores, gathered);
@@ -99,6 +107,11 @@ impl Job<'_> {
         }
     }
 
+    #[inline(always)]
+    fn query_count(&self) -> usize {
+        self.block.tokens.len() * self.group
+    }
+
     /// Where the block's query number `index` lies in a matrix with a row per token.
     #[inline(always)]
     fn offset_of(&self, index: usize, row_len: usize) -> usize {
@@ -106,75 +119,89 @@ impl Job<'_> {
         token * row_len + (self.head * self.group + index % self.group) * self.shape.head_dim
     }
 
-    /// The keys and the values that visit number `index` reads.
+    /// What the job reads in turn number `turn`: the keys of each visit, then the values of each.
+    /// Past the end come the next head's keys, which this thread is likely to want next.
     #[inline(always)]
-    fn entries<'p, T>(&self, pages: &'p [T], index: usize) -> (&'p [T], &'p [T]) {
-        let start = self.shape.head_start(self.block.visits[index].page, self.layer, self.head);
-        pages[start..][..self.shape.head_len()].split_at(self.shape.keys_len())
+    fn entries<'p, T>(&self, pages: &'p [T], turn: usize) -> &'p [T] {
+        let (visits, shape) = (&self.block.visits, self.shape);
+        let (pass, page) = (turn / visits.len(), visits[turn % visits.len()].page);
+        let head = (self.head + pass / 2).min(shape.kv_heads - 1);
+        let entries = &pages[shape.head_start(page, self.layer, head)..][..shape.head_len()];
+        &entries[pass % 2 * shape.keys_len()..]
     }
 
     #[inline(always)]
     fn score<S: Simd, T: Stored>(&self, simd: S, pages: &[T], queries: &[f32], scores: &mut [f32]) {
-        let (head_dim, columns) = (self.shape.head_dim, self.block.columns);
-        for (index, visit) in self.block.visits.iter().enumerate() {
-            let keys = self.entries(pages, index).0;
-            let upcoming = if index + 1 < self.block.visits.len() {
-                self.entries(pages, index + 1).0
-            } else {
-                self.entries(pages, 0).1
-            };
+        let count = self.query_count();
+        for (turn, visit) in self.block.visits.iter().enumerate() {
+            let (keys, upcoming) = (self.entries(pages, turn), self.entries(pages, turn + AHEAD));
             for tile in &visit.tiles {
                 for slot in (0..visit.depth).step_by(S::WIDTH) {
                     let operands = Operands {
-                        left: queries[tile.start * head_dim..tile.end * head_dim].as_ptr(),
-                        left_stride: head_dim,
+                        left: queries[tile.start..].as_ptr(),
+                        left_strides: (1, count),
                         right: keys[slot..].as_ptr(),
                         right_stride: PAGE_TOKENS,
-                        depth: head_dim,
+                        depth: self.shape.head_dim,
                         upcoming: upcoming[slot..].as_ptr(),
                     };
-                    let out = &mut scores[tile.start * columns + visit.column + slot..];
-                    // SAFETY: `left` is the tile's queries; a page is whole tiles wide.
+                    let out = &mut scores[visit.column * count + tile.start * PAGE_TOKENS + slot..];
+                    // SAFETY: the tile's rows are among the queries; a page is whole tiles wide.
                     with_rows!(ROWS = tile.len(), unsafe {
-                        product_into::<S, T, ROWS, false>(simd, operands, out, columns)
+                        product_into::<S, T, ROWS, false>(simd, operands, out, PAGE_TOKENS)
                     });
                 }
             }
         }
     }
 
-    /// Turns one query's scores into unnormalised weights, zero wherever it must not look.
-    /// Lanes line up with positions, so the total does not depend on the rest of the block.
+    /// Turns one query's scores into unnormalised weights, zero wherever it must not look, and
+    /// returns their total. Lanes line up with positions, so that does not depend on the block.
     #[inline(always)]
-    fn soften<S: Simd>(&self, simd: S, index: usize, scores: &mut [f32]) -> f32 {
+    fn soften<S: Simd>(&self, simd: S, index: usize, scores: &mut [[f32; PAGE_TOKENS]]) -> f32 {
+        let (f, count) = (simd.f32(), self.query_count());
         let visible = &self.block.visible[index / self.group];
-        let start = visible.start / PAGE_TOKENS * PAGE_TOKENS;
-        let end = visible.end.next_multiple_of(PAGE_TOKENS);
-        scores[start..visible.start].fill(f32::NEG_INFINITY);
-        scores[visible.end..end].fill(f32::NEG_INFINITY);
-        exp_in_place(simd, &mut scores[start..end], 1.0)
+        let (first, last) = (visible.start, visible.end - 1);
+        let scores =
+            &mut scores[first / PAGE_TOKENS * count + index..=last / PAGE_TOKENS * count + index];
+        scores[0][..first % PAGE_TOKENS].fill(f32::NEG_INFINITY);
+        scores[scores.len() - 1][last % PAGE_TOKENS + 1..].fill(f32::NEG_INFINITY);
+
+        let mut max = f.splat(f32::NEG_INFINITY);
+        for page in scores.iter().step_by(count) {
+            for chunk in page.chunks_exact(S::LANES) {
+                max = f.max(max, f.load(chunk));
+            }
+        }
+        let (max, mut totals) = (f.splat(simd.max_lane(max)), f.zero());
+        for page in scores.iter_mut().step_by(count) {
+            for chunk in page.chunks_exact_mut(S::LANES) {
+                let weights = Exp::apply(simd, f.sub(f.load(chunk), max));
+                totals = f.add(totals, weights);
+                f.store(weights, chunk);
+            }
+        }
+        f.sum(totals)
     }
 
     #[inline(always)]
     fn gather<S: Simd, T: Stored>(&self, simd: S, pages: &[T], weights: &[f32], sums: &mut [f32]) {
-        let (stride, columns) = (self.shape.value_stride(), self.block.columns);
-        for (index, visit) in self.block.visits.iter().enumerate() {
-            let values = self.entries(pages, index).1;
-            let upcoming = self.entries(pages, (index + 1).min(self.block.visits.len() - 1)).1;
+        let (stride, count) = (self.shape.value_stride(), self.query_count());
+        for (visit, turn) in self.block.visits.iter().zip(self.block.visits.len()..) {
+            let (values, upcoming) = (self.entries(pages, turn), self.entries(pages, turn + AHEAD));
             for tile in &visit.tiles {
-                let weights = &weights[tile.start * columns + visit.column..tile.end * columns];
+                let weights = &weights[visit.column * count + tile.start * PAGE_TOKENS..];
                 for dimension in (0..self.shape.head_dim).step_by(S::WIDTH) {
                     let operands = Operands {
-                        left: weights.as_ptr(),
-                        left_stride: columns,
+                        left: weights[..tile.len() * PAGE_TOKENS].as_ptr(),
+                        left_strides: (PAGE_TOKENS, 1),
                         right: values[dimension..].as_ptr(),
                         right_stride: stride,
                         depth: visit.depth,
                         upcoming: upcoming[dimension..].as_ptr(),
                     };
                     let out = &mut sums[tile.start * stride + dimension..];
-                    // SAFETY: the page's columns lie within each row of `weights`; values are
-                    // padded to whole tiles.
+                    // SAFETY: `left` is the tile's weights; values are padded to whole tiles.
                     with_rows!(ROWS = tile.len(), unsafe {
                         product_into::<S, T, ROWS, true>(simd, operands, out, stride)
                     });

@@ -6,9 +6,12 @@ use super::CodeFormat;
 use super::inputs::InputGroup;
 use crate::simd::Simd;
 use crate::simd::ops::*;
-use crate::tile::{Stored, Tile};
+use crate::tile::{Prefetcher, Stored, Tile};
 
-const CACHE_LINE: usize = 64;
+/// Words of codes per turn of the inner loop: few enough for the compiler to unroll.
+const STRIPE: usize = 4;
+
+type Sums<S, const ROWS: usize> = [[<S as rten_simd::Isa>::I32; 2]; ROWS];
 
 /// Multiplies `ROWS` rows of inputs by one panel. Each group is summed exactly, in integers, and
 /// then scaled and added in f32, in order.
@@ -22,33 +25,38 @@ pub(super) fn int_tile<S: Simd, const BITS: usize, const GROUP: usize, const ROW
     inputs: &[[InputGroup<GROUP>; ROWS]],
     upcoming: (*const u8, usize),
 ) -> Tile<S, ROWS> {
-    let f = simd.f32();
+    let (f, i) = (simd.f32(), simd.i32());
+    let stripes = GROUP * BITS / 32 / STRIPE;
     let header_bytes = format.header_bytes() * S::WIDTH;
     let block_bytes = header_bytes + GROUP * BITS / 8 * S::WIDTH;
     assert!(panel.len() == inputs.len() * block_bytes);
-    let (mut ahead, lines_per_group) = (upcoming.0, upcoming.1.div_ceil(CACHE_LINE * inputs.len()));
+    let mut prefetcher = Prefetcher::new(upcoming, inputs.len() * stripes);
 
     let mut tile = [[f.zero(); 2]; ROWS];
-    for (index, group) in inputs.iter().enumerate() {
-        for _ in 0..lines_per_group {
-            simd.prefetch(ahead);
-            ahead = ahead.wrapping_add(CACHE_LINE);
+    let mut block = panel.as_ptr();
+    for group in inputs {
+        let mut sums = [[i.zero(); 2]; ROWS];
+        if BITS == 4 || S::BYTE_BIAS != 0 {
+            for row in 0..ROWS {
+                sums[row] = [i.splat(group[row].correction); 2];
+            }
         }
-        // SAFETY: the assertion above puts a whole block at `block`, and blocks keep the panel's
-        // alignment.
+        // SAFETY: the assertion above puts a whole block at `block` for each group.
         unsafe {
-            let block = panel.as_ptr().add(index * block_bytes);
-            let words = block.add(header_bytes).cast();
-            let sums = match BITS {
-                4 => sum_nibbles(simd, words, group),
-                _ => sum_bytes(simd, words, group),
-            };
+            let words = block.add(header_bytes).cast::<i32>();
+            for stripe in 0..stripes {
+                prefetcher.advance(simd);
+                sums = match BITS {
+                    4 => add_nibbles(simd, sums, words, group, stripe),
+                    _ => add_bytes(simd, sums, words, group, stripe),
+                };
+            }
             let scales = load_header(simd, format, block, 0);
             for row in 0..ROWS {
                 for half in 0..2 {
                     let scale = f.mul(scales[half], f.splat(group[row].scale));
-                    let sum = simd.i32().to_float(sums[row][half]);
-                    tile[row][half] = f.mul_add(sum, scale, tile[row][half]);
+                    tile[row][half] =
+                        f.mul_add(i.to_float(sums[row][half]), scale, tile[row][half]);
                 }
             }
             if format.has_offsets {
@@ -60,6 +68,7 @@ pub(super) fn int_tile<S: Simd, const BITS: usize, const GROUP: usize, const ROW
                     }
                 }
             }
+            block = block.add(block_bytes);
         }
     }
     tile
@@ -97,19 +106,15 @@ fn broadcast<S: Simd, const GROUP: usize>(
 /// # Safety
 /// `words` must hold one group of 8-bit codes.
 #[inline(always)]
-unsafe fn sum_bytes<S: Simd, const GROUP: usize, const ROWS: usize>(
+unsafe fn add_bytes<S: Simd, const GROUP: usize, const ROWS: usize>(
     simd: S,
+    mut sums: Sums<S, ROWS>,
     words: *const i32,
     group: &[InputGroup<GROUP>; ROWS],
-) -> [[S::I32; 2]; ROWS] {
-    let i = simd.i32();
-    let mut sums = [[i.zero(); 2]; ROWS];
-    if S::BYTE_BIAS != 0 {
-        for row in 0..ROWS {
-            sums[row] = [i.splat(group[row].correction); 2];
-        }
-    }
-    for word in 0..GROUP / 4 {
+    stripe: usize,
+) -> Sums<S, ROWS> {
+    for step in 0..STRIPE {
+        let word = stripe * STRIPE + step;
         // SAFETY: the caller's promise.
         let weights = unsafe { load_words(simd, words, word) };
         for row in 0..ROWS {
@@ -125,20 +130,18 @@ unsafe fn sum_bytes<S: Simd, const GROUP: usize, const ROWS: usize>(
 /// # Safety
 /// `words` must hold one group of 4-bit codes.
 #[inline(always)]
-unsafe fn sum_nibbles<S: Simd, const GROUP: usize, const ROWS: usize>(
+unsafe fn add_nibbles<S: Simd, const GROUP: usize, const ROWS: usize>(
     simd: S,
+    sums: Sums<S, ROWS>,
     words: *const i32,
     group: &[InputGroup<GROUP>; ROWS],
-) -> [[S::I32; 2]; ROWS] {
+    stripe: usize,
+) -> Sums<S, ROWS> {
     let i = simd.i32();
     let low_nibbles = i.splat(0x0f0f_0f0f);
-    let mut sums = [[i.zero(); 2]; ROWS];
-    if !S::NARROW_SUMS {
-        for row in 0..ROWS {
-            sums[row] = [i.splat(group[row].correction); 2];
-        }
-    }
-    for word in 0..GROUP / 8 {
+    let mut partial = if S::NARROW_SUMS { [[i.zero(); 2]; ROWS] } else { sums };
+    for step in 0..STRIPE {
+        let word = stripe * STRIPE + step;
         // SAFETY: the caller's promise.
         let mut packed = unsafe { load_words(simd, words, word) };
         for nibble in 0..2 {
@@ -146,7 +149,8 @@ unsafe fn sum_nibbles<S: Simd, const GROUP: usize, const ROWS: usize>(
             for row in 0..ROWS {
                 let inputs = broadcast(simd, &group[row], 2 * word + nibble);
                 for half in 0..2 {
-                    sums[row][half] = simd.dot_nibbles(sums[row][half], weights[half], inputs);
+                    partial[row][half] =
+                        simd.dot_nibbles(partial[row][half], weights[half], inputs);
                 }
             }
             packed = [i.shift_right::<4>(packed[0]), i.shift_right::<4>(packed[1])];
@@ -155,12 +159,11 @@ unsafe fn sum_nibbles<S: Simd, const GROUP: usize, const ROWS: usize>(
     if S::NARROW_SUMS {
         for row in 0..ROWS {
             for half in 0..2 {
-                let correction = i.splat(group[row].correction);
-                sums[row][half] = i.add(simd.widen_sums(sums[row][half]), correction);
+                partial[row][half] = i.add(sums[row][half], simd.widen_sums(partial[row][half]));
             }
         }
     }
-    sums
+    partial
 }
 
 /// # Safety

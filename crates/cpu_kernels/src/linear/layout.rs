@@ -57,7 +57,7 @@ impl FloatType {
 pub struct CodeFormat {
     /// 4 or 8.
     pub bits: usize,
-    /// Weights per group: 32 at 4 bits; 16, 32 or 64 at 8 bits.
+    /// Weights per group: 32 or 64, or 16 at 8 bits.
     pub group: usize,
     /// Whether scales and offsets are f32 rather than f16.
     pub wide_scales: bool,

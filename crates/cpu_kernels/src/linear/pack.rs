@@ -6,8 +6,10 @@ use super::quantize::{hadamard, load_group, quantize_weights};
 use super::{CodeFormat, FloatType, Layout, Matrix};
 use crate::isa::dispatch;
 use crate::simd::{Simd, store_clipped};
-use crate::tile::with_const;
 use crate::{Arena, Cpu, Isa};
+
+/// Rotation evens out a group, so ours can be twice as long as GGUF's, with half the scaling work.
+const ROTATED_GROUP: usize = 64;
 
 /// How float weights are kept.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -15,18 +17,19 @@ pub enum Precision {
     Float(FloatType),
     /// 8.25 bits per weight.
     Q8,
-    /// 4.5 bits per weight.
+    /// 4.25 bits per weight.
     Q4,
 }
 
 impl Precision {
     fn layout(self) -> Layout {
-        let (bits, group) = match self {
+        let bits = match self {
             Self::Float(float) => return Layout::Float(float),
-            Self::Q8 => (8, 64),
-            Self::Q4 => (4, 32),
+            Self::Q8 => 8,
+            Self::Q4 => 4,
         };
-        let format = CodeFormat { bits, group, wide_scales: false, has_offsets: false };
+        let format =
+            CodeFormat { bits, group: ROTATED_GROUP, wide_scales: false, has_offsets: false };
         Layout::Codes { format, rotated: true }
     }
 
@@ -94,7 +97,7 @@ impl Matrix {
         (outputs, inputs): (usize, usize),
         read_row: impl Fn(usize, &mut CodedRow) + Sync,
     ) -> io::Result<Self> {
-        assert!(matches!((format.bits, format.group), (4, 32) | (8, 16 | 32 | 64)));
+        assert!(matches!((format.bits, format.group), (4 | 8, 32 | 64) | (8, 16)));
         let layout = Layout::Codes { format, rotated: false };
         Self::pack(cpu, arena, layout, (outputs, inputs), |output, slot, panel| {
             let mut row = CodedRow::new(format, inputs);
@@ -138,9 +141,7 @@ impl Matrix {
                 let mut padded = vec![0.0; row.codes.len()];
                 row.to_floats(&mut padded);
                 if rotated {
-                    with_const!(GROUP = format.group, [32, 64], {
-                        dispatch!(self.isa, |simd| unrotate::<_, GROUP>(simd, &mut padded))
-                    });
+                    dispatch!(self.isa, |simd| unrotate::<_, ROTATED_GROUP>(simd, &mut padded));
                 }
                 weights.copy_from_slice(&padded[..self.inputs]);
             }
@@ -150,13 +151,11 @@ impl Matrix {
 
 fn quantize_row(isa: Isa, format: CodeFormat, weights: &[f32]) -> CodedRow {
     let mut row = CodedRow::new(format, weights.len());
-    with_const!(GROUP = format.group, [32, 64], {
-        dispatch!(isa, |simd| {
-            for (index, group) in weights.chunks(GROUP).enumerate() {
-                (row.codes.as_chunks_mut().0[index], row.scales[index]) =
-                    quantize_weights::<_, GROUP>(simd, group, format.bits);
-            }
-        })
+    dispatch!(isa, |simd| {
+        for (index, group) in weights.chunks(ROTATED_GROUP).enumerate() {
+            (row.codes.as_chunks_mut().0[index], row.scales[index]) =
+                quantize_weights::<_, ROTATED_GROUP>(simd, group, format.bits);
+        }
     });
     row
 }

@@ -39,7 +39,11 @@ impl Matrix {
                 Layout::Float(FloatType::F16) => product.of_floats::<f16>(),
                 Layout::Float(FloatType::Bf16) => product.of_floats::<bf16>(),
                 Layout::Codes { format, rotated } if format.bits == 4 => {
-                    product.of_codes::<4, 32>(format, rotated)
+                    with_const!(
+                        GROUP = format.group,
+                        [32, 64],
+                        product.of_codes::<4, GROUP>(format, rotated)
+                    )
                 }
                 Layout::Codes { format, rotated } => {
                     with_const!(GROUP = format.group, [16, 32, 64], {
@@ -79,7 +83,7 @@ impl Product<'_> {
         self.for_each_tile(tiles, FLOAT_ROWS * depth * 4, |job| {
             let operands = Operands::<T> {
                 left: self.input[job.rows.start * depth..job.rows.end * depth].as_ptr(),
-                left_stride: depth,
+                left_strides: (depth, 1),
                 right: job.panel.as_ptr().cast(),
                 right_stride: self.matrix.width,
                 depth,

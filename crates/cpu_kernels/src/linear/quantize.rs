@@ -120,7 +120,7 @@ pub(super) fn quantize_weights<S: Simd, const GROUP: usize>(
 /// often pays to clip the peak, or to flip the sign so that the peak gets the longer side.
 #[inline(always)]
 fn best_nibble_scale<S: Simd, const GROUP: usize>(simd: S, group: &Group<S>, peak: f32) -> f32 {
-    const PEAK_LEVELS: [f32; 8] = [6.7, 7.0, 7.3, 7.6, 7.9, 8.2, 8.5, 8.9];
+    const PEAK_LEVELS: [f32; 8] = [7.0, 7.35, 7.7, 8.0, 8.3, 8.6, 9.0, 9.5];
     let f = simd.f32();
     let (mut best_scale, mut best_gain) = (peak / 7.0, 0.0);
     for level in PEAK_LEVELS {

@@ -82,7 +82,7 @@ fn stored_codes_are_kept_exactly_and_never_saturate() {
     let mut input: Vec<f32> = random(1, rows * inputs).iter().map(|x| x.signum() * 127.0).collect();
     input[..inputs].fill(-127.0);
     for cpu in cpus(2) {
-        for (bits, group) in [(4, 32), (8, 16), (8, 32), (8, 64)] {
+        for (bits, group) in [(4, 32), (4, 64), (8, 16), (8, 32), (8, 64)] {
             for (wide_scales, has_offsets) in [(false, false), (false, true), (true, true)] {
                 let format = CodeFormat { bits, group, wide_scales, has_offsets };
                 let fill = |output: usize, row: &mut CodedRow| {

@@ -39,6 +39,7 @@ pub(super) fn open(folder: &Path) -> Result<Checkpoint> {
         norm_offset: if spec.family.norm == NormKind::RmsAroundOne { 1.0 } else { 0.0 },
         interleaved_rope: false,
         tensors: read_weights(folder)?,
+        must_read: Default::default(),
         spec,
         declared_end_ids,
         declared_end_tokens,

@@ -10,17 +10,19 @@ mod packing;
 mod rope;
 mod tensor;
 
-use std::collections::HashMap;
+use std::cell::RefCell;
+use std::collections::{BTreeSet, HashMap};
 use std::path::Path;
 
 pub(crate) use config::{HeadKind, ModelSpec};
 pub(crate) use family::NormKind;
 use names::TensorNames;
-pub(crate) use packing::{Packing, Sensitivity, Slice, pack};
+use packing::Packing;
+pub(crate) use packing::{Sensitivity, Slice, pack};
 pub(crate) use rope::{RopeScaling, RopeSpec};
 use tensor::StoredTensor;
 
-use crate::error::require;
+use crate::error::{fail, require};
 use crate::{Error, Quantization, Result, Tokenizer};
 
 /// Special tokens that end a text even where the checkpoint forgets to say so.
@@ -35,6 +37,8 @@ pub(crate) struct Checkpoint {
     /// Whether the rows of queries and keys are ordered for a RoPE that pairs neighbours.
     pub interleaved_rope: bool,
     tensors: HashMap<String, StoredTensor>,
+    /// A GGUF file states its architecture partly by the tensors it has, so none may go unread.
+    must_read: RefCell<BTreeSet<String>>,
     declared_end_ids: Vec<u32>,
     declared_end_tokens: Vec<String>,
 }
@@ -75,7 +79,7 @@ impl Checkpoint {
         let bytes = |tensor: &StoredTensor| {
             let [rows, columns] = tensor.shape[..] else { return 0 };
             let is_table = rows == self.spec.vocab_size;
-            let sensitivity = if is_table { Sensitivity::Vocabulary } else { Sensitivity::Layer };
+            let sensitivity = if is_table { Sensitivity::High } else { Sensitivity::Ordinary };
             rows * Packing::of(tensor.encoding, quantization, sensitivity).row_bytes(columns)
         };
         self.tensors.values().map(bytes).sum()
@@ -87,7 +91,18 @@ impl Checkpoint {
     }
 
     pub fn tensor(&self, name: &str) -> Result<&StoredTensor> {
+        self.must_read.borrow_mut().remove(name);
         self.tensors.get(name).ok_or_else(|| Error::Load(format!("the tensor {name} is missing")))
+    }
+
+    pub fn check_all_read(&self) -> Result<()> {
+        match self.must_read.borrow().first() {
+            Some(name) => fail!(
+                Load,
+                "the tensor {name} has no place in this architecture as the file describes it"
+            ),
+            None => Ok(()),
+        }
     }
 
     fn shaped(&self, name: &str, shape: &[usize]) -> Result<&StoredTensor> {
@@ -136,6 +151,7 @@ impl Checkpoint {
             rows: 0..rows,
             columns: 0..columns,
             transposed,
+            sensitivity: Sensitivity::Ordinary,
             interleaved_heads: None,
         })
     }

@@ -11,9 +11,9 @@ use crate::{Error, Quantization, Result};
 /// How much rounding a matrix can bear.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Sensitivity {
-    Layer,
-    /// Embeddings and the output head, whose errors go straight into the logits.
-    Vocabulary,
+    Ordinary,
+    /// Kept at 8 bits in a 4-bit model, because it is small or its errors cost the most.
+    High,
     /// Too small for rounding to save anything.
     Exact,
 }
@@ -35,7 +35,7 @@ impl Packing {
             }
             (Quantization::None, Encoding::Blocks(_)) => Precision::Float(FloatType::F32),
             (Quantization::None, Encoding::Float(float)) => Precision::Float(float),
-            (Quantization::Q4, _) if sensitivity == Sensitivity::Layer => Precision::Q4,
+            (Quantization::Q4, _) if sensitivity == Sensitivity::Ordinary => Precision::Q4,
             _ => Precision::Q8,
         })
     }
@@ -56,11 +56,20 @@ pub(crate) struct Slice<'a> {
     pub rows: Range<usize>,
     pub columns: Range<usize>,
     pub transposed: bool,
+    pub sensitivity: Sensitivity,
     /// The size of a head, if the file alternates between the rows of each head's two halves.
     pub interleaved_heads: Option<usize>,
 }
 
 impl Slice<'_> {
+    pub fn with(self, sensitivity: Sensitivity) -> Self {
+        Self { sensitivity, ..self }
+    }
+
+    pub fn packing(&self, quantization: Quantization) -> Packing {
+        Packing::of(self.tensor.encoding, quantization, self.sensitivity)
+    }
+
     fn stored_rows(&self) -> impl Iterator<Item = usize> {
         self.rows.clone().map(|row| match self.interleaved_heads {
             Some(head_dim) => {

@@ -7,7 +7,7 @@ use cpu_kernels::{Arena, CacheShape, Cpu, Norm};
 use super::decoder::{Block, Decoder, Ends, Head, Layer, LayerKind};
 use super::ops::{Linear, Stacked};
 use super::rope::Rope;
-use crate::checkpoint::{Checkpoint, HeadKind, NormKind, Packing, Sensitivity, Slice, pack};
+use crate::checkpoint::{Checkpoint, HeadKind, NormKind, Sensitivity, Slice, pack};
 use crate::error::require;
 use crate::ranks::Ranks;
 use crate::{Quantization, Result};
@@ -28,6 +28,9 @@ impl Decoder {
         let layers = (0..spec.layer_kinds.len()).map(|index| loader.layer(index));
         let layers = layers.collect::<Result<_>>()?;
         let ends = ranks.is_leader().then(|| loader.ends()).transpose()?;
+        if ranks.size() == 1 {
+            checkpoint.check_all_read()?;
+        }
         let kinds = spec.kinds.iter().map(|kind| LayerKind {
             window: kind.window,
             rope: Rope::new(&kind.rope, max_seq_len),
@@ -68,6 +71,9 @@ impl<'a> Loader<'a> {
         let post_norm = |loader: &Self, name: &str| {
             spec.family.post_norms.then(|| loader.norm(&at(name), hidden)).transpose()
         };
+        // Nothing after the last MLP can make up for its errors.
+        let is_last = index + 1 == spec.layer_kinds.len();
+        let mlp_sensitivity = if is_last { Sensitivity::High } else { Sensitivity::Ordinary };
         let attention = Block {
             norm: self.norm(&at(names.attention_norm), hidden)?,
             linears: self.attention(&at)?,
@@ -75,7 +81,7 @@ impl<'a> Loader<'a> {
         };
         let mlp = Block {
             norm: self.norm(&at(names.mlp_norm), hidden)?,
-            linears: self.mlp(&at)?,
+            linears: self.mlp(&at, mlp_sensitivity)?,
             post_norm: post_norm(self, names.post_mlp_norm)?,
         };
         let head_norms = match spec.family.head_norms {
@@ -106,11 +112,20 @@ impl<'a> Loader<'a> {
         if self.checkpoint.interleaved_rope {
             slices[..2].iter_mut().for_each(|slice| slice.interleaved_heads = Some(spec.head_dim));
         }
-        let qkv = self.stack(slices)?;
-        Ok(Some((qkv, self.narrowing(&at(names.attention_out), queries, spec.out_bias)?)))
+        // Values always repay more bits. So do keys, once a group of heads shares them.
+        let first_sensitive = if spec.kv_heads < spec.query_heads { 1 } else { 2 };
+        slices[first_sensitive..]
+            .iter_mut()
+            .for_each(|slice| slice.sensitivity = Sensitivity::High);
+        let out = self.narrowing(&at(names.attention_out), queries, spec.out_bias)?;
+        Ok(Some((self.stack(slices)?, self.linear(&[out])?)))
     }
 
-    fn mlp(&mut self, at: &impl Fn(&str) -> String) -> Result<Option<(Stacked, Linear)>> {
+    fn mlp(
+        &mut self,
+        at: &impl Fn(&str) -> String,
+        sensitivity: Sensitivity,
+    ) -> Result<Option<(Stacked, Linear)>> {
         let Checkpoint { spec, names, .. } = self.checkpoint;
         let share = (spec.mlp_size, self.ranks.share(spec.mlp_size, MLP_UNIT));
         if share.1.is_empty() {
@@ -119,7 +134,9 @@ impl<'a> Loader<'a> {
         let parts = [(names.gate, share.clone()), (names.up, share.clone())];
         let parts = &parts[usize::from(!spec.family.gated)..];
         let up = self.fused_or_separate(at, names.gate_up, parts, spec.mlp_bias)?;
-        Ok(Some((self.stack(up)?, self.narrowing(&at(names.down), share, spec.mlp_bias)?)))
+        let up = up.into_iter().map(|slice| slice.with(sensitivity)).collect();
+        let down = self.narrowing(&at(names.down), share, spec.mlp_bias)?.with(sensitivity);
+        Ok(Some((self.stack(up)?, self.linear(&[down])?)))
     }
 
     /// This rank's rows of each of `parts`, which are (name, (all rows, this rank's)). The file
@@ -147,27 +164,25 @@ impl<'a> Loader<'a> {
 
     /// A layer back to the hidden size, of which this rank has some columns.
     fn narrowing(
-        &mut self,
+        &self,
         name: &str,
         (all, mine): (usize, Range<usize>),
         biased: bool,
-    ) -> Result<Linear> {
+    ) -> Result<Slice<'a>> {
         let hidden = self.checkpoint.spec.hidden_size;
         // The ranks' outputs are added, so only one of them may add the bias.
         let whole = self.checkpoint.layer_matrix(name, (hidden, all), biased && mine.start == 0)?;
-        self.linear(&[Slice { columns: mine, ..whole }], Sensitivity::Layer)
+        Ok(Slice { columns: mine, ..whole })
     }
 
     fn stack(&mut self, slices: Vec<Slice>) -> Result<Stacked> {
         let quantization = self.quantization;
-        let packing =
-            |slice: &Slice| Packing::of(slice.tensor.encoding, quantization, Sensitivity::Layer);
-        let runs = slices.chunk_by(|a, b| packing(a) == packing(b));
-        Ok(Stacked(runs.map(|run| self.linear(run, Sensitivity::Layer)).collect::<Result<_>>()?))
+        let runs = slices.chunk_by(|a, b| a.packing(quantization) == b.packing(quantization));
+        Ok(Stacked(runs.map(|run| self.linear(run)).collect::<Result<_>>()?))
     }
 
-    fn linear(&mut self, slices: &[Slice], sensitivity: Sensitivity) -> Result<Linear> {
-        let packing = Packing::of(slices[0].tensor.encoding, self.quantization, sensitivity);
+    fn linear(&mut self, slices: &[Slice]) -> Result<Linear> {
+        let packing = slices[0].packing(self.quantization);
         let matrix = pack(self.cpu, &mut self.arena, packing, slices)?;
         let biases: Option<Vec<Vec<f32>>> = slices.iter().map(Slice::bias_values).collect();
         Ok(Linear { matrix, bias: biases.map(|biases| biases.concat()) })
@@ -196,7 +211,7 @@ impl<'a> Loader<'a> {
             HeadKind::Vocabulary if spec.tied && !checkpoint.has(names.lm_head) => Head::Tied,
             HeadKind::Vocabulary => match table(names.lm_head, spec.vocab_size)? {
                 copy if copy.tensor.bytes() == embeddings.tensor.bytes() => Head::Tied,
-                own => Head::Vocabulary(self.linear(&[own], Sensitivity::Vocabulary)?),
+                own => Head::Vocabulary(self.linear(&[own.with(Sensitivity::High)])?),
             },
             HeadKind::Classifier => Head::Reward(vec![self.reward_layer("score", false)?]),
             HeadKind::ProcessReward => {
@@ -213,10 +228,10 @@ impl<'a> Loader<'a> {
         let mut positions = None;
         if spec.family.learned_positions {
             let rows = table(names.positions, spec.max_positions)?;
-            positions = Some(self.linear(&[rows], Sensitivity::Exact)?.matrix);
+            positions = Some(self.linear(&[rows.with(Sensitivity::Exact)])?.matrix);
         }
         Ok(Ends {
-            embeddings: self.linear(&[embeddings], Sensitivity::Vocabulary)?.matrix,
+            embeddings: self.linear(&[embeddings.with(Sensitivity::High)])?.matrix,
             embedding_scale: spec
                 .family
                 .scaled_embeddings
@@ -232,6 +247,6 @@ impl<'a> Loader<'a> {
         let outputs =
             checkpoint.tensor(&format!("{name}.weight"))?.shape.first().map_or(1, |&n| n.max(1));
         let whole = checkpoint.matrix(name, (outputs, checkpoint.spec.hidden_size), biased)?;
-        self.linear(&[whole], Sensitivity::Exact)
+        self.linear(&[whole.with(Sensitivity::Exact)])
     }
 }

@@ -4,10 +4,10 @@ use std::collections::HashMap;
 
 use serde_json::{Value, json};
 
+use crate::checkpoint::NormKind;
 use crate::checkpoint::family::FAMILIES;
 use crate::checkpoint::fields::{Fields, missing};
 use crate::checkpoint::tensor::StoredTensor;
-use crate::checkpoint::{ModelSpec, NormKind};
 use crate::error::{fail, require};
 use crate::{Error, Result};
 
@@ -118,16 +118,4 @@ fn rope_scaling(metadata: &Fields, prefix: &str, tensors: &Tensors) -> Result<Va
             "truncate": metadata.flag(&format!("{prefix}.yarn_truncate"))?,
         }),
     })
-}
-
-/// A block count that is too low would otherwise load, and give nonsense.
-pub(super) fn check_layer_count(spec: &ModelSpec, tensors: &Tensors) -> Result<()> {
-    let layers = spec.layer_kinds.len();
-    let extra = format!("blk.{layers}.attn_norm.weight");
-    require!(
-        !tensors.contains_key(&extra),
-        Load,
-        "block_count is {layers}, yet the file has {extra}"
-    );
-    Ok(())
 }

@@ -5,6 +5,7 @@ mod config;
 mod header;
 mod tokenizer;
 
+use std::cell::RefCell;
 use std::path::Path;
 
 pub(crate) use blocks::BlockType;
@@ -22,7 +23,8 @@ pub(super) fn open(path: &Path) -> Result<Checkpoint> {
     let header = Header::parse(&file)?;
     let tensors = header.tensors(&file)?;
     let spec = ModelSpec::from_config(&config::translate(&header.metadata, &tensors)?)?;
-    config::check_layer_count(&spec, &tensors)?;
+    // RoPE's tensors have gone into the config.
+    let unread = tensors.keys().filter(|name| !name.starts_with("rope_")).cloned().collect();
     let mut declared_end_ids = Vec::new();
     for role in ["eos", "eot", "eom"] {
         declared_end_ids
@@ -35,6 +37,7 @@ pub(super) fn open(path: &Path) -> Result<Checkpoint> {
         interleaved_rope: spec.family.gguf_name == Some("llama"),
         spec,
         tensors,
+        must_read: RefCell::new(unread),
         declared_end_ids,
         declared_end_tokens: TURN_ENDS.map(String::from).into(),
     })
