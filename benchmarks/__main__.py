@@ -18,6 +18,7 @@ from .workloads import WORKLOADS
 
 COMMANDS = {
     "setup": "install the peers and convert the models",
+    "tune": "find and remember the peers' fastest settings on this machine",
     "speed": "tokens per second on the workloads",
     "accuracy": "KL divergence from transformers in f32 (needs --text)",
     "loading": "our load time and memory",
@@ -103,11 +104,15 @@ def _measure(args: argparse.Namespace, model: str) -> Iterator[tuple[str, list[d
 
 def main() -> None:
     args = _parse_arguments()
-    os.environ.update(layout.QUIET_AND_PRIVATE)
     if args.command == "setup":
         for model in args.models:
             for engine in _chosen_engines(args.engines, model):
                 prepare.ensure_ready(engine, model)
+        return
+    if args.command == "tune":
+        for model in args.models:
+            engines = _chosen_engines(args.engines, model)
+            speed.tune(model, engines, args.workloads, args.rounds, args.threads)
         return
 
     if args.command == "report":

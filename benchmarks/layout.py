@@ -22,18 +22,10 @@ LLAMA_BIN = LLAMA_BUILD / "bin"
 
 MODELS = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B")}
 
-# Telemetry is on by default in these libraries, and must be off before their first import.
-QUIET_AND_PRIVATE = {
-    "OPENVINO_TELEMETRY_OPTOUT": "1",
-    "NNCF_CI": "1",
-    "HF_HUB_DISABLE_TELEMETRY": "1",
-    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
-}
-
 
 def child_environment() -> dict[str, str]:
     path = f"{PEER_BIN}{os.pathsep}{os.environ.get('PATH', '')}"
-    return {**os.environ, **QUIET_AND_PRIVATE, "PATH": path}
+    return {**os.environ, "PATH": path}
 
 
 @functools.cache

@@ -1,35 +1,73 @@
-"""Each peer's fastest settings for each workload, as found on two Zen 5 cores with the 360M model.
+"""The settings that each peer runs with, for each workload.
 
-Another CPU may prefer others. To check, change one and run `speed` on that peer and workload.
+In each list, the first was the fastest seen on two Zen 5 cores with the 360M model, and the rest
+came close or may suit another CPU. `tune` races them, and its winners are used from then on.
 """
 
+import json
+
+from . import layout
 from .engines import Engine
 
-# Tried and no faster: f32 inference, other groups for dynamic quantisation or none, larger steps,
-# and the pipeline without continuous batching.
-_OPENVINO = {
-    "enable_prefix_caching": True,
-    "cache_size": 2,
-    "max_num_batched_tokens": 256,
-    # The default 8-bit cache is slower whenever several sequences are decoded.
-    "KV_CACHE_PRECISION": "bf16",
-}
+_TUNED = layout.PEERS / "tuned-settings.json"
 
-_ONE_SLOT = {"parallel": 1, "ctx-size": 1280, "ubatch-size": 128}
-_SIXTEEN_SLOTS = {"parallel": 16, "ctx-size": 16 * 768, "kv-unified": True}
-_LLAMA_CPP = {
-    "single": _ONE_SLOT,
-    "prefill": _ONE_SLOT | {"cache-type-k": "f32", "cache-type-v": "f32"},
-    "batch": _SIXTEEN_SLOTS,
-    "vote": _SIXTEEN_SLOTS,
-    "tree": _SIXTEEN_SLOTS,
-}
+# No faster: other groups for dynamic quantisation or none, and steps of 1,024 tokens.
+_PAGED = {"enable_prefix_caching": True, "cache_size": 2, "max_num_batched_tokens": 256}
+# The default 8-bit cache was slower whenever several sequences were decoded.
+_BF16 = _PAGED | {"KV_CACHE_PRECISION": "bf16"}
+_F32 = _PAGED | {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f16"}
+_UNPAGED = {"ATTENTION_BACKEND": "SDPA"}
+
+# Saving idle slots to memory cost more than it brought back, even in `tree`. So did a Q8_0 cache.
+_SERVER = {"flash-attn": "on", "cache-ram": 0}
+_ONE_SLOT = _SERVER | {"parallel": 1, "ctx-size": 1280, "ubatch-size": 128}
+_SHARED_SLOTS = _SERVER | {"parallel": 16, "ctx-size": 16 * 768, "kv-unified": True}
+_SEPARATE_SLOTS = _SHARED_SLOTS | {"kv-unified": False}
+_F32_CACHE = {"cache-type-k": "f32", "cache-type-v": "f32"}
+# Without flash attention, a bf16 cache was much faster than the default f16 one.
+_PLAIN_ATTENTION = {"flash-attn": "off", "cache-type-k": "bf16", "cache-type-v": "bf16"}
+
+
+def _openvino(weights: str, workload: str) -> list[dict]:
+    if workload not in ("single", "prefill"):
+        return [_BF16, _F32]
+    best_two = [_F32, _BF16] if (weights, workload) == ("int4", "single") else [_BF16, _F32]
+    return [*best_two, _PAGED, _UNPAGED]
+
+
+def _llama_cpp(workload: str) -> list[dict]:
+    if workload == "single":
+        return [_ONE_SLOT, _ONE_SLOT | _PLAIN_ATTENTION]
+    if workload == "prefill":
+        large_steps = _ONE_SLOT | {"ubatch-size": 512}
+        return [
+            steps | attention
+            for attention in (_F32_CACHE, _PLAIN_ATTENTION)
+            for steps in (large_steps, _ONE_SLOT)
+        ]
+    slots = [_SHARED_SLOTS, _SEPARATE_SLOTS]
+    if workload == "batch":
+        slots.reverse()
+    return [*slots, _SEPARATE_SLOTS | _PLAIN_ATTENTION]
+
+
+def candidates(engine: Engine, workload: str) -> list[dict]:
+    if engine.program == "openvino":
+        return _openvino(engine.weights, workload)
+    if engine.program == "llama.cpp":
+        return _llama_cpp(workload)
+    return [{}]
+
+
+def _tuned() -> dict[str, dict]:
+    return json.loads(_TUNED.read_text()) if _TUNED.exists() else {}
+
+
+def remember(engine: Engine, workload: str, settings: dict) -> None:
+    _TUNED.write_text(json.dumps(_tuned() | {f"{engine} {workload}": settings}, indent=1))
 
 
 def best_settings(engine: Engine, workload: str) -> dict:
-    if engine.program == "openvino":
-        return _OPENVINO
-    if engine.program == "llama.cpp":
-        # Saving idle slots to memory costs more than it brings back, even in `tree`.
-        return {"flash-attn": "on", "cache-ram": 0} | _LLAMA_CPP[workload]
-    return {}
+    known = candidates(engine, workload)
+    winner = _tuned().get(f"{engine} {workload}")
+    return winner if winner in known else known[0]

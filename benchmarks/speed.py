@@ -1,12 +1,14 @@
 """Time engines on the workloads, taking turns so that a drifting machine slows all alike."""
 
 import contextlib
+import itertools
 import random
+import statistics
 import sys
 import time
 
+from . import peer_settings
 from .engines import BASELINE, Engine
-from .peer_settings import best_settings
 from .process import EngineProcess
 from .workloads import WORKLOADS, Workload
 
@@ -26,15 +28,14 @@ def timed_turn(process: EngineProcess, workload: Workload, seed: int) -> float:
     return process.seconds_for(workload, seed)
 
 
-def _measure_workload(
-    model: str, name: str, engines: list[Engine], rounds: int, threads: int
+def _race(
+    model: str, name: str, entrants: list[tuple[Engine, dict]], rounds: int, threads: int
 ) -> list[dict]:
     """The baseline gets one run and no warm-up: it takes as long as all the others together."""
     workload = WORKLOADS[name]
     with contextlib.ExitStack() as stack:
         rates: dict[EngineProcess, list[float]] = {}
-        for engine in engines:
-            settings = best_settings(engine, name)
+        for engine, settings in entrants:
             process = stack.enter_context(EngineProcess(engine, model, threads, settings))
             if engine != BASELINE:
                 process.seconds_for(workload.warm_up(), fresh_seed())
@@ -62,8 +63,20 @@ def _measure_workload(
 def measure(
     model: str, engines: list[Engine], workloads: list[str], rounds: int, threads: int
 ) -> list[dict]:
-    return [
-        row
-        for name in workloads
-        for row in _measure_workload(model, name, engines, rounds, threads)
-    ]
+    rows = []
+    for name in workloads:
+        entrants = [(engine, peer_settings.best_settings(engine, name)) for engine in engines]
+        rows += _race(model, name, entrants, rounds, threads)
+    return rows
+
+
+def tune(
+    model: str, engines: list[Engine], workloads: list[str], rounds: int, threads: int
+) -> None:
+    for engine, name in itertools.product(engines, workloads):
+        entrants = [(engine, settings) for settings in peer_settings.candidates(engine, name)]
+        if len(entrants) > 1:
+            rows = _race(model, name, entrants, rounds, threads)
+            winner = max(rows, key=lambda row: statistics.median(row["tokens_per_second"]))
+            peer_settings.remember(engine, name, winner["settings"])
+            print(f"{engine} {name}: {winner['settings']}")

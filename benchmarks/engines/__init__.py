@@ -2,6 +2,7 @@
 
 Each is a class `Runner(model, weights, threads, settings)` with `generate` (see
 `workloads.Generate`), `logits(token_ids)` giving one row per token, and `close()`.
+Ours also has `describe()`.
 """
 
 from dataclasses import dataclass

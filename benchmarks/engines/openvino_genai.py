@@ -1,4 +1,4 @@
-"""OpenVINO GenAI's continuous-batching pipeline, or its plain one where that is faster."""
+"""OpenVINO GenAI's continuous-batching pipeline, or its plain one for a single sequence."""
 
 import random
 from functools import cached_property
