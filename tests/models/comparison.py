@@ -6,6 +6,9 @@ from scaffold_cpu import SamplingParams
 
 # f32 sums in another order. Any two configurations in the goldens differ by over 0.05.
 F32_TOLERANCE = 3e-4
+# Random layers lack a trained model's redundancy, so rounding adds up. llama.cpp's Q8_0 has a
+# relative error of 0.05 on the tiny Mistral.
+EIGHT_BIT_ERROR = 0.07
 
 
 def read_expected(file, case):

@@ -15,6 +15,7 @@ from goldens.families.cases import (
     Case,
 )
 from models.comparison import (
+    EIGHT_BIT_ERROR,
     assert_decode_matches,
     assert_prefill_matches,
     chosen_log_probs,
@@ -58,7 +59,7 @@ def test_a_reward_model_scores_every_position_as_transformers_does(name):
         assert llm.model_info.num_labels == expected["logits"].shape[1]
         assert_prefill_matches(llm, expected)
     with LLM(HERE / name) as llm:
-        assert relative_error(llm, expected) < 0.05
+        assert relative_error(llm, expected) < EIGHT_BIT_ERROR
 
 
 def test_a_generator_has_no_labels():
@@ -117,8 +118,6 @@ def _scaling(kind):
         ("gemma3", {"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
         ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ("qwen3", {"layer_types": ["full_attention", "linear_attention"]}, "linear_attention"),
-        ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
-        ("gpt2", {"scale_attn_weights": False}, "scale_attn_weights"),
         ("llama", {"num_key_value_heads": 3}, "num_key_value_heads"),
         ("llama", {"intermediate_size": 96}, "mlp|intermediate_size"),
         ("llama", {"num_hidden_layers": 3}, r"layers\.2"),

@@ -12,6 +12,7 @@ from goldens.gguf.cases import (
     model_file,
 )
 from models.comparison import (
+    EIGHT_BIT_ERROR,
     assert_decode_matches,
     assert_prefill_matches,
     read_expected,
@@ -27,7 +28,7 @@ def test_a_converted_file_matches_its_original(name):
         assert_decode_matches(llm, expected)
         assert_prefill_matches(llm, expected)
     with LLM(model_file(name)) as llm:
-        assert relative_error(llm, expected) < 0.05
+        assert relative_error(llm, expected) < EIGHT_BIT_ERROR
 
 
 @pytest.mark.parametrize("name", QUANTISED)

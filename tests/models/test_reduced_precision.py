@@ -2,13 +2,26 @@
 
 import numpy as np
 import pytest
-from goldens.families.cases import EXPECTED, FAMILIES, HERE, REAL_GPT2
-from models.comparison import assert_prefill_matches, logits_of, read_expected, relative_error
+from goldens.families.cases import EXPECTED, FAMILIES, HERE, REAL_GPT2, kept_logits
+from goldens.gguf.cases import OUTLIER, model_file
+from models.comparison import (
+    EIGHT_BIT_ERROR,
+    assert_prefill_matches,
+    logits_of,
+    read_expected,
+    relative_error,
+)
 from scaffold_cpu import LLM, SamplingParams
 
-# Rounding a normal weight loses about 0.5% at 8 bits and 8% at 4. Random layers have none of a
-# trained model's redundancy, so their losses add up to several times that.
-ERROR_BOUNDS = {"q8": 0.05, "q4": 0.6}
+ERROR_BOUNDS = {"q8": EIGHT_BIT_ERROR, "q4": 0.6}
+
+# llama.cpp's mean KL divergence on `CHAT`, with its Q8_0 and Q4_0 files of each model.
+LLAMA_CPP_DIVERGENCE = {
+    "HuggingFaceTB/SmolLM2-135M-Instruct": {"q8": 0.0054, "q4": 0.28},
+    REAL_GPT2: {"q8": 0.070, "q4": 0.56},
+}
+# A few positions decide the mean of so short a text. The benchmarks compare on a long one.
+SHORT_TEXT_MARGIN = 1.5
 
 CHAT = [
     {"role": "system", "content": "You are a careful tutor. Show each step."},
@@ -25,15 +38,18 @@ def test_quantised_logits_stay_near_the_reference(name, quantization):
 
 
 def test_an_outlier_costs_f32_nothing():
-    with LLM(HERE / "llama_outlier", quantization="none") as llm:
-        assert_prefill_matches(llm, read_expected(EXPECTED, "llama_outlier"))
+    with LLM(HERE / OUTLIER, quantization="none") as llm:
+        assert_prefill_matches(llm, read_expected(EXPECTED, OUTLIER))
 
 
-# With 8 bits and one scale for the row, the whole layer would be lost: an error of about 0.5.
-@pytest.mark.parametrize(("quantization", "bound"), [("q8", 0.2), ("q4", 0.35)])
-def test_an_outlier_does_not_wipe_out_the_small_activations_in_its_row(quantization, bound):
-    with LLM(HERE / "llama_outlier", quantization=quantization) as llm:
-        assert relative_error(llm, read_expected(EXPECTED, "llama_outlier")) < bound
+def test_an_outlier_does_not_wipe_out_the_small_activations_in_its_row():
+    token_ids = read_expected(EXPECTED, OUTLIER)["ids"]
+    with LLM(model_file(OUTLIER), quantization="none") as llm:
+        same_weights_in_f32 = {"ids": token_ids, "logits": kept_logits(logits_of(llm, token_ids))}
+    with LLM(model_file(OUTLIER)) as llm:
+        # A scale for each 32 activations loses an eighth of the row, which costs llama.cpp 0.28.
+        # One scale for the row would lose all of it.
+        assert relative_error(llm, same_weights_in_f32) < 0.35
 
 
 @pytest.mark.parametrize("quantization", ["none", "q8", "q4"])
@@ -54,7 +70,7 @@ def divergences(reference_logits, logits):
     return (np.exp(reference) * (reference - ours)).sum(axis=1)
 
 
-@pytest.mark.parametrize("model", ["HuggingFaceTB/SmolLM2-135M-Instruct", REAL_GPT2])
+@pytest.mark.parametrize("model", LLAMA_CPP_DIVERGENCE)
 def test_a_real_model_stays_near_f32_from_the_first_token_on(model):
     # Trained models put their largest activations, by far, on the first token.
     with LLM(model, quantization="none") as llm:
@@ -63,7 +79,8 @@ def test_a_real_model_stays_near_f32_from_the_first_token_on(model):
         else:
             token_ids = llm.tokenizer.encode("\n".join(turn["content"] for turn in CHAT))
         reference = logits_of(llm, token_ids)
-    for quantization, bound in [("q8", 0.01), ("q4", 0.3)]:
+    for quantization, peer in LLAMA_CPP_DIVERGENCE[model].items():
+        bound = SHORT_TEXT_MARGIN * peer
         with LLM(model, quantization=quantization) as llm:
             by_position = divergences(reference, logits_of(llm, token_ids))
         assert by_position.mean() < bound, quantization

@@ -247,6 +247,8 @@ GENERATOR_CASES = {
         },
         "phi3_longrope_partial",
     ),
+    "gpt2_unscaled_attention": Case("gpt2", {"scale_attn_weights": False}),
+    "gpt2_attention_scaled_by_layer": Case("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
     "gemma3_query_scale": Case("gemma3", {"query_pre_attn_scalar": 24}),
     "gemma3_scaled": Case("gemma3", {"rope_scaling": _LINEAR}),
     "gemma3_pattern": Case("gemma3", {"rope_scaling": _LINEAR, "sliding_window_pattern": 2}),

@@ -37,6 +37,8 @@ MIXED_TYPES = {
     "ffn_down": "F16",
 }
 QUANTISED = [*BLOCK_32_TYPES, *BLOCK_256_TYPES, "mixed"]
+# The family case of this name, as Q8_0.
+OUTLIER = "llama_outlier"
 
 # Files with a tokenizer and no weights. The first four are named after their pre-tokenizer.
 BYTE_LEVEL_TOKENIZERS = ["smollm", "gpt-2", "llama-bpe", "qwen2"]
