@@ -4,13 +4,15 @@ import os
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from scaffold_cpu import _hub, _native
-from scaffold_cpu._model_files import Parts
+from scaffold_cpu import _native
+from scaffold_cpu._engine import Engine, ModelSource, StartEngine
 from scaffold_cpu._native import RequestError
+from scaffold_cpu._scaling import tensor_parallel
 from scaffold_cpu.outputs import GenerationStep, Logprob
 from scaffold_cpu.sampling_params import SamplingParams, checked, engine_fields
 from scaffold_cpu.tokenizer import Tokenizer
@@ -59,6 +61,9 @@ class Looper:
     `model` is a Hub id, `owner/repo:QUANT`, a folder or a GGUF file. `options` are
     `quantization`, `num_threads`, `max_batch_size`, `max_num_tokens`, `max_seq_len`,
     `kv_cache_bytes` and `enable_prefix_caching`.
+
+    `tensor_parallel_size` splits the model over the ranks of an MPI job. Only rank 0 returns from
+    the constructor: the others serve inside it, and exit when the engine shuts down.
     """
 
     def __init__(
@@ -67,19 +72,15 @@ class Looper:
         *,
         tokenizer: str | os.PathLike[str] | None = None,
         revision: str | None = None,
+        tensor_parallel_size: int | None = None,
+        _start_engine: StartEngine | None = None,
         **options: Any,
     ) -> None:
-        if tokenizer is None:
-            weights = vocabulary = _hub.locate(model, revision, Parts.WEIGHTS | Parts.TOKENIZER)
-        else:
-            vocabulary = _hub.locate(tokenizer, None, Parts.TOKENIZER)
-            weights = _hub.locate(model, revision, Parts.WEIGHTS)
-            options["tokenizer"] = str(vocabulary.path)
-        self._engine = _native.Engine(str(weights.path), options)
+        start = _start_engine or partial(_start_here, tensor_parallel_size)
+        self._engine, self._tokenizer = start(ModelSource(model, revision, tokenizer), options)
         # Also runs at exit, so that a forgotten engine does not compute through finalisation.
         weakref.finalize(self, self._engine.shutdown)
         self._info = ModelInfo(**self._engine.model_info())
-        self._tokenizer = Tokenizer._from_loaded(self._engine.tokenizer, vocabulary)
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -134,6 +135,14 @@ class Looper:
             width = self._info.num_labels or self._info.vocab_size
             values["context_logits"] = np.frombuffer(logits, np.float32).reshape(-1, width)
         return GenerationStep(**values)
+
+
+def _start_here(
+    ranks: int | None, source: ModelSource, options: dict[str, Any]
+) -> tuple[Engine, Tokenizer]:
+    if ranks is None:
+        return source.locate().load(options)
+    return tensor_parallel.start(ranks, source, options)
 
 
 def _by_token(scores: list[tuple[int, float, int]]) -> dict[int, Logprob]:

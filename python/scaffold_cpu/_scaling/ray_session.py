@@ -1,0 +1,99 @@
+"""The process's connection to Ray, which any number of workers share."""
+
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from urllib.parse import urlsplit
+
+import ray
+from ray._private import ray_constants
+
+from scaffold_cpu._native import RequestError
+
+_NO_REPORTS = {"RAY_USAGE_STATS_ENABLED": "0"}
+# Despite its name, this holds on Linux too. Without it Ray listens on every interface, and finds
+# its own address by opening a socket towards a public DNS server.
+_LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+# Even with reports and dashboard off, Ray's head asks three clouds' metadata services over plain
+# HTTP where it runs, and has no setting for that. A proxy without a host makes `requests` refuse
+# before it opens a socket.
+_NO_METADATA_PROBES = {"http_proxy": "http://", "no_proxy": "localhost,127.0.0.1,::1"}
+
+
+class _Session:
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._users = 0
+        self._address: str | None = None
+
+    @contextmanager
+    def use(self, address: str | None, local_cpus: int) -> Iterator[bool]:
+        """Connect, and yield whether Ray is a local one of our own. The last user disconnects.
+
+        A connection that the program made itself is used as it is, and left open.
+        """
+        with self._lock:
+            is_ours = self._users > 0 or not ray.is_initialized()
+            if address is not None and ray.is_initialized() and address != self._address:
+                raise RequestError(
+                    f"this process is connected to Ray already, so it cannot join {address}: "
+                    "leave out the address"
+                )
+            if not ray.is_initialized():
+                _start_local(local_cpus) if address is None else _join(address)
+                self._address = address
+            self._users += is_ours
+            is_private = is_ours and self._address is None
+        try:
+            yield is_private
+        finally:
+            with self._lock:
+                self._users -= is_ours
+                if is_ours and self._users == 0:
+                    self._address = None
+                    ray.shutdown()
+
+
+use_ray = _Session().use
+
+
+def _start_local(cpus: int) -> None:
+    with _settings(_NO_REPORTS | _LOOPBACK | _NO_METADATA_PROBES):
+        ray.init(
+            "local",
+            num_cpus=cpus,
+            # Stated counts switch off detection, which for TPUs asks a metadata service.
+            num_gpus=0,
+            resources={"TPU": 0},
+            include_dashboard=False,
+            logging_level="ERROR",
+            log_to_driver=False,
+        )
+
+
+def _join(address: str) -> None:
+    host = urlsplit(address if "://" in address else f"//{address}").hostname
+    is_here = host in ("localhost", "127.0.0.1", "::1")
+    with _settings(_NO_REPORTS | (_LOOPBACK if is_here else {})):
+        ray.init(address, logging_level="ERROR", log_to_driver=False)
+
+
+@contextmanager
+def _settings(variables: dict[str, str]) -> Iterator[None]:
+    """Set variables for Ray and the processes that it starts, but not for the rest of ours."""
+    before = {name: os.environ.get(name) for name in variables}
+    clusters_allowed = ray_constants.ENABLE_RAY_CLUSTER
+    os.environ.update(variables)
+    if _LOOPBACK.items() <= variables.items():
+        # This process read the variable when it imported Ray.
+        ray_constants.ENABLE_RAY_CLUSTER = False
+    try:
+        yield
+    finally:
+        ray_constants.ENABLE_RAY_CLUSTER = clusters_allowed
+        for name, value in before.items():
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value
