@@ -1,15 +1,15 @@
 import json
 
 import pytest
-from scaffold_cpu import Tokenizer
 from scaffold_cpu.cli import main
 from support.checkpoints import scripted_weights, write_checkpoint
+from support.vocabularies import byte_ids
 
 
 @pytest.fixture(scope="session")
-def sevens_dir(tmp_path_factory, tiny_dir):
+def sevens_dir(tmp_path_factory):
     """A model that continues ":" with "7\\nQ9" and so on, never reaching an end token."""
-    chain = Tokenizer(tiny_dir).encode(":7\nQ9?:", add_special_tokens=False)
+    chain = byte_ids(":7\nQ9?:")
     return write_checkpoint(tmp_path_factory.mktemp("sevens"), weights=scripted_weights(chain))
 
 

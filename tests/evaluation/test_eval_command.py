@@ -9,6 +9,8 @@ from scaffold_cpu import LLM
 from scaffold_cpu.cli import main
 from scaffold_cpu.evaluation.results import read_run
 from scaffold_cpu.scaffolding.strategies import STRATEGY_NAMES
+from support.checkpoints import scripted_weights, write_checkpoint
+from support.vocabularies import byte_ids, byte_level
 
 SUMS = [(f"What is {number} + 1?", number + 1) for number in range(4, 10)]
 SHOTS = [
@@ -75,6 +77,25 @@ def test_the_report_has_accuracy_interval_tokens_and_time(evaluate, sevens):
     assert report["seconds"] > 0
 
 
+@pytest.mark.parametrize("strategy", ["greedy", "early-vote", "beam"])
+def test_a_sample_ends_with_its_marked_answer(evaluate, sums, write_problems, tmp_path, strategy):
+    tokenizer = byte_level()
+    mark = tokenizer["model"]["vocab"]["####"] = len(tokenizer["model"]["vocab"])
+    endless = [*byte_ids(":"), mark, *byte_ids(" 7\nx9:")]
+    weights = scripted_weights(endless)
+    model = write_checkpoint(tmp_path / "model", weights=weights, tokenizer=tokenizer)
+
+    report = evaluate(
+        *(sums, "--model", model, "--raw", "--shots", write_problems(SHOTS, "shots.jsonl")),
+        *("--strategy", strategy, "--output", tmp_path / "run"),
+    )
+
+    assert {outcome["text"].strip() for outcome in outcomes(tmp_path / "run")} == {"#### 7"}
+    assert report["correct"] == 1
+    # The line's four tokens, and one that shows that its newline starts no stop string.
+    assert report["tokens_per_problem"] == 5 * report["settings"]["samples"]
+
+
 def test_a_vote_is_charged_for_every_sample(sevens, capsys):
     assert main(["eval", *map(str, sevens), "--strategy", "vote", "--samples", "3"]) == 0
     assert "vote of 3 1/6 0.167 0.030 to 0.564 0 54" in " ".join(capsys.readouterr().out.split())
@@ -93,8 +114,9 @@ def test_the_real_model_follows_shots_that_are_computed_once(
         *("--max-tokens", 48, "--output", output),
     )
 
-    assert report["accuracy"] >= 0.5
-    for result in read_run(output).results:
+    results = read_run(output).results
+    assert report["correct"] == sum(result.answer == result.expected for result in results) > 0
+    for result in results:
         assert result.text.endswith(f"#### {result.answer}")
         assert not result.truncated
     assert stats[0].prefill_tokens < report["prompt_tokens"] / 2

@@ -11,42 +11,39 @@ from scaffold_cpu.scaffolding.task_collection import observe
 
 
 class Attempt(TaskCollection):
-    """Sees every task of one problem: seeds it, adds the stop strings, and counts its output."""
+    """Sees every task of one problem: gives it a seed, and counts its output."""
 
-    def __init__(self, seed: int, stop: Sequence[str]) -> None:
+    def __init__(self, seed: int) -> None:
         self.tokens = 0
         self._seed = seed
-        self._stop = stop
         self._started: Counter[tuple[int, ...]] = Counter()
-        # By the id of a task in flight: its own seed and stop, and the tokens counted before.
-        self._before: dict[int, tuple[int | None, str | list[str], int]] = {}
+        # By the id of a task in flight: its own seed, and the tokens counted before.
+        self._before: dict[int, tuple[int | None, int]] = {}
 
     def before_yield(self, tasks: Sequence[Task]) -> None:
         for task in tasks:
             if not isinstance(task, GenerationTask):
                 continue
             if is_open_stream(task):
-                self._before[id(task)] = (task.seed, task.stop, len(task.output_tokens or ()))
+                self._before[id(task)] = (task.seed, len(task.output_tokens or ()))
             elif not getattr(task, "end_flag", False):
-                self._before[id(task)] = (task.seed, task.stop, 0)
-                self._start(task)
+                self._before[id(task)] = (task.seed, 0)
+                self._give_seed(task)
 
     def after_yield(self, tasks: Sequence[Task]) -> None:
         for task in tasks:
             if isinstance(task, GenerationTask) and id(task) in self._before:
                 # Undone, or a controller that reuses or copies the task would repeat its sample.
-                task.seed, task.stop, counted = self._before.pop(id(task))
+                task.seed, counted = self._before.pop(id(task))
                 self.tokens += len(task.output_tokens or ()) - counted
 
-    def _start(self, task: GenerationTask) -> None:
+    def _give_seed(self, task: GenerationTask) -> None:
         if task.seed is None:
             # Branches interleave in any order, but each one starts its own tasks in a fixed one.
             scope = current_scope.get()
             branch = scope.branch_path if scope else ()
             task.seed = derive_seed(self._seed, (*branch, -1, self._started[branch]))
             self._started[branch] += 1
-        own_stop = [task.stop] if isinstance(task.stop, str) else task.stop or []
-        task.stop = [*own_stop, *self._stop]
 
 
 class AttemptController(Controller):

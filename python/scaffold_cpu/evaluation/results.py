@@ -27,7 +27,7 @@ class Result:
     truncated: bool
     # What the controller received, in all of its samples and probes.
     tokens: int
-    # Generated between a controller's last look at a sample and the cancel. It varies with timing.
+    # Generated before a cancel reached the engine, and never seen. It varies with timing.
     discarded_tokens: int
     prompt_tokens: int
     # Seconds from the start of the run, with those of earlier sittings added.

@@ -14,6 +14,7 @@ from .grader import Grader
 from .problems import Problem
 from .prompts import PromptFormat
 from .results import Result
+from .stopping import StoppingWorker
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class Evaluation:
         self, worker: CpuWorker, problems: Mapping[int, Problem], *, elapsed: float = 0.0
     ) -> Generator[Result | Failure, None, None]:
         """Yield outcomes as they come. `problems` is by index; the clock starts at `elapsed`."""
-        controller, workers = self.strategy.build(worker)
+        controller, workers = self.strategy.build(StoppingWorker(worker, self.prompt_format))
         llm = ScaffoldingLlm(AttemptController(controller), workers, self.concurrency)
         started = time.perf_counter() - elapsed
 
@@ -45,7 +46,7 @@ class Evaluation:
             prompt_ids = worker.tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
             # By content, so that the problem gets the same samples wherever it stands in a file.
             seed = derive_seed(self.seed, [int(problem.fingerprint, 16)])
-            attempt = Attempt(seed, self.prompt_format.stop)
+            attempt = Attempt(seed)
             reply = llm.generate_async(prompt, attempt=attempt).result()
             output = reply.outputs[0]
             return Result(
