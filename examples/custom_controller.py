@@ -15,7 +15,7 @@ from scaffold_cpu.scaffolding import (
     chat_prompt,
 )
 
-QUESTION = "A baker makes 24 rolls. She sells 9 and gives 4 away. How many rolls are left?"
+QUESTION = "Tom has 5 boxes of 6 pencils. He gives away 8. How many pencils does he have left?"
 
 CUE = "\n\nThe final answer is \\boxed{"
 

@@ -40,9 +40,9 @@ def worker(llm):
 
 
 @pytest.fixture
-def endless(tiny_llm):
-    """A worker whose generations would fill the context."""
-    return CpuWorker(tiny_llm, sampling_params={"ignore_eos": True})
+def endless(llm):
+    """A worker whose generations would take a long time to fill the context."""
+    return CpuWorker(llm, sampling_params={"ignore_eos": True})
 
 
 def is_idle(llm):
@@ -254,10 +254,10 @@ def test_the_chat_controller_answers_the_original_task(worker, llm):
     assert result.outputs[0].text == expected.outputs[0].text != ""
 
 
-def test_a_long_text_is_tokenised_like_a_short_one(endless):
+def test_a_long_text_is_tokenised_like_a_short_one(tiny_llm):
     task = GenerationTask(input_str="ab" * 2100, max_tokens=1, echo=True)
     counted = TokenizeTask(content=task.input_str)
-    run(endless, task, counted)
+    run(CpuWorker(tiny_llm), task, counted)
 
     assert len(task.output_tokens) - 1 == counted.token_count == 4200
 

@@ -104,6 +104,7 @@ def test_an_early_vote_cancels_samples_that_cannot_matter():
     result, worker = vote([SLOW + "9", "4", "4", SLOW + "9", "4"], EarlyVoteController)
 
     assert result.metadata["votes"] == [("4", 3)]
+    assert (result.metadata["counted"], result.metadata["samples"]) == (3, 5)
     assert worker.cancelled == [SLOW + "9"] * 2
     assert 3 < result.generated_tokens < len(SLOW)
 

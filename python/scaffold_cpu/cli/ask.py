@@ -107,7 +107,8 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
 
 def _method_lines(metadata: dict[str, Any]) -> Iterator[str]:
     if votes := metadata.get("votes"):
-        yield "Votes:"
+        counted, samples = metadata.get("counted"), metadata.get("samples")
+        yield "Votes:" if counted == samples else f"Votes ({counted} of {samples} samples counted):"
         width = max(len(_short(answer)) for answer, _ in votes)
         total = sum(count for _, count in votes) or 1
         for answer, count in votes:

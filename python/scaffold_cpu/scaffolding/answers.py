@@ -21,6 +21,7 @@ _NUMBER = re.compile(
 )
 _LATEX_TEXT = re.compile(r"\\(?:text|textbf|mathrm|mathbf)\s*\{([^{}]*)\}")
 _LATEX_FRACTION = re.compile(r"\\[dt]?frac\{([0-9]+)\}\{([0-9]+)\}")
+_SPACED_OPERATOR = re.compile(r" ?([-+*/=^]) ?")
 _LATEX_DECORATION = re.compile(r"\\[,;! ]|\\?[$%]|\\(?:left|right)(?![a-z])")
 
 
@@ -93,8 +94,9 @@ def tally(
 def _normalise_boxed(content: str) -> str:
     content = _LATEX_TEXT.sub(r" \1 ", content).replace("{,}", ",")
     content = _LATEX_DECORATION.sub("", _LATEX_FRACTION.sub(r" \1/\2", content))
-    content = " ".join(content.split()).replace("- ", "-").rstrip(".")
-    number = _NUMBER.fullmatch(content)
+    content = _SPACED_OPERATOR.sub(r"\1", " ".join(content.split())).rstrip(".")
+    # Both "x = 5" and "30 - 8 = 22" state a number.
+    number = _NUMBER.fullmatch(content.split("=", 1)[-1])
     return _normalise_number(number) if number else content
 
 

@@ -17,6 +17,9 @@ from .task import Prompt
 from .task_collection import TaskCollection, observe
 from .worker import Worker
 
+# A handler that blocks the loop must not keep the process from exiting.
+_STOP_SECONDS = 2.0
+
 
 class ScaffoldingLlm:
     """Answers each prompt with a clone of `prototype_controller`.
@@ -48,7 +51,8 @@ class ScaffoldingLlm:
             target=_run_loop, args=(self.loop,), name="scaffolding", daemon=True
         )
         self._thread.start()
-        self._stop_loop = weakref.finalize(self, _call_soon, self.loop, self.loop.stop)
+        # Also runs at exit, so that no controller is left half-way through finalisation.
+        self._stop_loop = weakref.finalize(self, _stop_loop, self.loop, self._thread)
 
     def generate_async(self, prompt: Prompt, **kwargs: Any) -> ScaffoldingResult:
         """Queue a prompt, as text or token ids. `kwargs` go to the controller."""
@@ -91,7 +95,6 @@ class ScaffoldingLlm:
             if shutdown_workers:
                 for worker in distinct(self.workers):
                     worker.shutdown()
-        self._thread.join()
 
     def __enter__(self) -> "ScaffoldingLlm":
         return self
@@ -171,8 +174,24 @@ def _run_loop(loop: asyncio.AbstractEventLoop) -> None:
         with suppress(SystemExit, KeyboardInterrupt):
             loop.run_forever()
             break
+    loop.run_until_complete(_cancel_other_tasks())
     loop.run_until_complete(loop.shutdown_asyncgens())
     loop.close()
+
+
+async def _cancel_other_tasks() -> None:
+    others = asyncio.all_tasks() - {asyncio.current_task()}
+    for task in others:
+        task.cancel()
+    await asyncio.gather(*others, return_exceptions=True)
+
+
+def _stop_loop(loop: asyncio.AbstractEventLoop, thread: threading.Thread) -> None:
+    # A forked child has no such thread, and must not write to the parent's loop.
+    if thread.is_alive():
+        _call_soon(loop, loop.stop)
+        if thread is not threading.current_thread():
+            thread.join(_STOP_SECONDS)
 
 
 def _call_soon(loop: asyncio.AbstractEventLoop, function: Callable[..., None], *args: Any) -> None:

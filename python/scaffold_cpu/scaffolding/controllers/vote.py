@@ -16,7 +16,8 @@ class MajorityVoteController(Controller):
     """Outputs the first sample that has the winning answer. The earliest answer wins a tie.
 
     `extract_answer` gives a text's answer, or None to abstain; `same_answer` compares two.
-    The result's metadata has `answer`, `votes` as (answer, votes) pairs, and `samples`.
+    The result's metadata has `answer`, `votes` as (answer, votes) pairs, and how many of
+    the `samples` were `counted`.
     """
 
     _inner = ("generation_controller",)
@@ -53,7 +54,9 @@ class MajorityVoteController(Controller):
         index, answer = self.majority_vote(candidates, **majority_vote_kwargs or {})
         for task, winner in zip(tasks, candidates[index], strict=True):
             adopt_output(task, winner)
-        tasks[0].customized_result_fields.update(answer=answer, samples=sample_num)
+        tasks[0].customized_result_fields.update(
+            answer=answer, samples=sample_num, counted=len(candidates)
+        )
 
     def majority_vote(
         self, candidates_tasks: Sequence[Sequence[GenerationTask]], **kwargs: Any
