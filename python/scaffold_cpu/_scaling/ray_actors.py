@@ -64,8 +64,7 @@ def running_actors(
             # Nothing else runs on this Ray, and a scorer may share the cores with a generator.
             reserved = 0
         else:
-            nodes = [int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"]]
-            reserved = cpus_per_replica(nodes, count, threads)
+            reserved = cpus_per_replica(_cpus_of_nodes(), count, threads)
             shares = [reserved] * count
         actors = [Actor(reserved, timeout) for _ in range(count)]
         for actor in actors:
@@ -91,6 +90,11 @@ def cpus_per_replica(nodes: list[int], count: int, threads: int | None) -> int:
         f"{count} replicas with num_threads={threads or 1} do not fit on Ray's nodes, "
         f"whose CPUs number {nodes}"
     )
+
+
+def _cpus_of_nodes() -> list[int]:
+    nodes = ray.nodes()  # type: ignore[no-untyped-call]
+    return [int(node["Resources"].get("CPU", 0)) for node in nodes if node["Alive"]]
 
 
 def _await_placement(actors: list[Actor], cpus: int, timeout: float) -> None:

@@ -1,6 +1,8 @@
 """The process's connection to Ray, which any number of workers share."""
 
+import logging
 import os
+import socket
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,6 +13,7 @@ from ray._private import ray_constants
 
 from scaffold_cpu._native import RequestError
 
+_CONNECT_SECONDS = 10.0
 _NO_REPORTS = {"RAY_USAGE_STATS_ENABLED": "0"}
 # Despite its name, this holds on Linux too. Without it Ray listens on every interface, and finds
 # its own address by opening a socket towards a public DNS server.
@@ -41,7 +44,10 @@ class _Session:
                     "leave out the address"
                 )
             if not ray.is_initialized():
-                _start_local(local_cpus) if address is None else _join(address)
+                if address is None:
+                    _start_local(local_cpus)
+                else:
+                    _join(address)
                 self._address = address
             self._users += is_ours
             is_private = is_ours and self._address is None
@@ -67,16 +73,22 @@ def _start_local(cpus: int) -> None:
             num_gpus=0,
             resources={"TPU": 0},
             include_dashboard=False,
-            logging_level="ERROR",
+            logging_level=logging.ERROR,
             log_to_driver=False,
         )
 
 
 def _join(address: str) -> None:
-    host = urlsplit(address if "://" in address else f"//{address}").hostname
-    is_here = host in ("localhost", "127.0.0.1", "::1")
+    url = urlsplit(address if "://" in address else f"//{address}")
+    if url.port is not None:
+        # Ray would go on trying for minutes.
+        try:
+            socket.create_connection((url.hostname, url.port), _CONNECT_SECONDS).close()
+        except OSError as error:
+            raise ConnectionError(f"no Ray answers at {address}: {error}") from error
+    is_here = url.hostname in ("localhost", "127.0.0.1", "::1")
     with _settings(_NO_REPORTS | (_LOOPBACK if is_here else {})):
-        ray.init(address, logging_level="ERROR", log_to_driver=False)
+        ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 import atexit
 import itertools
 import logging
+import os
 import threading
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -56,6 +57,7 @@ class ReplicatedEngine:
             raise ImportError(
                 f'replicas need the ray extra: pip install ".[ray]" ({error})'
             ) from error
+        self._pid = os.getpid()
         self._cleanup = ExitStack()
         actors = self._cleanup.enter_context(running_actors(count, address, source, options))
         self.links = [Link(index, actor, actor.loaded.stats) for index, actor in enumerate(actors)]
@@ -115,6 +117,8 @@ class ReplicatedEngine:
         return cast("_native.Stats", {**total, "isa": isa})
 
     def shutdown(self) -> None:
+        if os.getpid() != self._pid:  # A forked child's exit must not kill its parent's replicas.
+            return
         with self._changed:
             self._stop("the engine was shut down")
             threads, self._threads = self._threads, []
