@@ -30,6 +30,7 @@ from .messages import (
     UserMessage,
 )
 from .openai_worker import OpenaiWorker
+from .ray_worker import RayWorker
 from .result import AbortedError, ScaffoldingResult
 from .scaffolding_llm import ScaffoldingLlm
 from .scope import ExecutionScope, current_scope
@@ -82,6 +83,7 @@ __all__ = [
     "OpenaiWorker",
     "PRMController",
     "ParallelProcess",
+    "RayWorker",
     "RewardTask",
     "ScaffoldingBenchRequest",
     "ScaffoldingLlm",
