@@ -34,6 +34,7 @@ class SecondOpinionController(Controller):
         # The caller reads the answer from the task that it passed in.
         winner = winner or samples[0]
         task.output_str, task.output_tokens = winner.output_str, winner.output_tokens
+        task.finish_reason = winner.finish_reason
 
 
 def first_confirmed(samples):
