@@ -49,7 +49,9 @@ def cases(tmp_path_factory):
     }
 
 
-@pytest.fixture(scope="module", params=[2, 4], ids="{} ranks".format)
+@pytest.fixture(
+    scope="module", params=[2, pytest.param(4, marks=pytest.mark.heavy)], ids="{} ranks".format
+)
 def split(request, cases, tmp_path_factory):
     return observe_on_ranks(request.param, cases, tmp_path_factory.mktemp("job"))
 

@@ -12,9 +12,11 @@ _YIELD_SECONDS = 0.005
 _SLEEP_SHARE = 0.05
 _LONGEST_SLEEP_SECONDS = 0.02
 # A yield that takes this long gave a busy process its whole time slice. A sleeper gets the core
-# back sooner, so for a while every wait sleeps from its start.
+# back sooner, so for a while a wait sleeps instead of yielding.
 _CROWDED_YIELD_SECONDS = 0.001
 _CROWDED_SPELL_SECONDS = 0.1
+# But not at once: even the shortest sleep takes nearly this long, and puts the ranks out of step.
+_SPIN_SECONDS = 0.0001
 
 
 class Poller:
@@ -35,9 +37,9 @@ class Poller:
                 os.sched_yield()
                 if time.monotonic() - now > _CROWDED_YIELD_SECONDS:
                     self._crowded_until = now + _CROWDED_SPELL_SECONDS
-            elif waited < limit:
+            elif waited >= limit:
+                return False
+            elif waited >= _SPIN_SECONDS:
                 before_sleep()
                 time.sleep(min(waited * _SLEEP_SHARE, _LONGEST_SLEEP_SECONDS))
-            else:
-                return False
         return True

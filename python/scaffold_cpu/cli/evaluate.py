@@ -24,6 +24,7 @@ from scaffold_cpu.evaluation.prompts import PromptFormat
 from scaffold_cpu.evaluation.results import Result, ResultsFile, Run, read_run
 from scaffold_cpu.evaluation.runner import Evaluation, Failure
 from scaffold_cpu.evaluation.summary import compare, format_table, summarise
+from scaffold_cpu.scaffolding import CpuWorker, RayWorker
 from scaffold_cpu.scaffolding.strategies import DEFAULT_SAMPLES, DEFAULT_SAMPLING, STRATEGY_NAMES
 
 # Enough to keep the multipliers full. More would only use memory and put off the first result.
@@ -43,7 +44,7 @@ def add_parser(subparsers: options.Subparsers) -> None:
         "--concurrency",
         type=options.positive_int,
         metavar="N",
-        help=f"problems run at once (default: enough for {_SAMPLES_IN_FLIGHT} samples)",
+        help=f"problems run at once (default: enough for {_SAMPLES_IN_FLIGHT} samples a replica)",
     )
 
     add = parser.add_argument_group("prompt").add_argument
@@ -66,12 +67,18 @@ def add_parser(subparsers: options.Subparsers) -> None:
     options.add_strategy_options(parser, default="greedy")
     options.add_sampling_options(parser)
     options.add_engine_options(parser)
+
+    add = parser.add_argument_group("replicas").add_argument
+    add("--replicas", type=options.positive_int, metavar="N", help="run N engines, on Ray")
+    add("--ray-address", metavar="ADDRESS", help="a Ray cluster (default: start a local Ray)")
     parser.set_defaults(handler=partial(_eval, parser))
 
 
 def _eval(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
     if args.file is None:
         _require_comparison_only(parser, args)
+    if args.ray_address is not None and not args.replicas:
+        parser.error("--ray-address needs --replicas")
     if args.plot:
         plot.check_plot_path(args.plot)
     runs = {str(path): read_run(path) for path in args.compare or ()}
@@ -133,7 +140,7 @@ def _solve(
     if done:
         print(f"resuming: {done} done, {len(todo)} to go", file=sys.stderr)
     elapsed = max((result.elapsed for result in results), default=0.0)
-    with options.load_worker(args) as worker:
+    with _load_worker(args) as worker:
         if not args.raw and worker.tokenizer.chat_template is None:
             raise ValueError("the model has no chat template: use an instruct model, or --raw")
         # `disable=None` draws only on a terminal.
@@ -152,6 +159,18 @@ def _solve(
     return failures
 
 
+def _load_worker(args: argparse.Namespace) -> CpuWorker:
+    if not args.replicas:
+        return options.load_worker(args)
+    return RayWorker(
+        args.model,
+        replicas=args.replicas,
+        address=args.ray_address,
+        sampling_params={"max_tokens": args.max_tokens or options.DEFAULT_MAX_TOKENS},
+        **options.engine_options(args),
+    )
+
+
 def _plan(args: argparse.Namespace) -> Evaluation:
     shots = read_problems(args.shots) if args.shots else []
     prompt_format = PromptFormat(args.prompt_template, shots, raw=args.raw)
@@ -167,7 +186,8 @@ def _plan(args: argparse.Namespace) -> Evaluation:
         prompt_format=prompt_format,
         grader=Grader(),
         seed=seed,
-        concurrency=args.concurrency or max(1, _SAMPLES_IN_FLIGHT // samples),
+        concurrency=args.concurrency
+        or max(1, _SAMPLES_IN_FLIGHT // samples) * (args.replicas or 1),
     )
 
 
