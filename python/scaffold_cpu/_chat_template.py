@@ -28,7 +28,7 @@ def render(
     continue_final_message: bool,
     variables: Mapping[str, Any],
 ) -> str:
-    messages = _plain_messages(conversation)
+    messages = plain_messages(conversation)
     if tools is not None:
         _check_tools(tools, source)
     if continue_final_message:
@@ -49,7 +49,7 @@ def render(
     return _cut_at_mark(text) if continue_final_message else text
 
 
-def _plain_messages(conversation: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+def plain_messages(conversation: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
     """Copy the messages, with every content as the single string that templates expect."""
     if not isinstance(conversation, list | tuple) or not conversation:
         raise RequestError("messages must be a non-empty list of dicts with a role and a content")

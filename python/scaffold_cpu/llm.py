@@ -7,6 +7,7 @@ from typing import Any, overload
 
 import numpy as np
 
+from scaffold_cpu._chat import prepare_chat
 from scaffold_cpu._native import RequestError
 from scaffold_cpu._router import Router
 from scaffold_cpu.looper import EngineStats, Looper, ModelInfo
@@ -88,11 +89,22 @@ class LLM:
         sampling_params: SamplingParams | None = None,
         *,
         tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        parallel_tool_calls: bool = True,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> GenerationResult:
-        """Answer a conversation, through the model's chat template."""
+        """Answer a conversation, through the model's chat template.
+
+        Messages and the tool options are written as for OpenAI's chat route. Each output has
+        the reply's `reasoning_content` and `tool_calls` apart from its `text`.
+        """
         return self.chat_async(
-            messages, sampling_params, tools=tools, chat_template_kwargs=chat_template_kwargs
+            messages,
+            sampling_params,
+            tools=tools,
+            tool_choice=tool_choice,
+            parallel_tool_calls=parallel_tool_calls,
+            chat_template_kwargs=chat_template_kwargs,
         ).result()
 
     def chat_async(
@@ -101,16 +113,25 @@ class LLM:
         sampling_params: SamplingParams | None = None,
         *,
         tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        parallel_tool_calls: bool = True,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         streaming: bool = False,
     ) -> GenerationResult:
         """Start answering a conversation and return the result at once."""
-        options = dict(chat_template_kwargs or {})
-        options.setdefault("add_generation_prompt", not options.get("continue_final_message"))
-        token_ids = self.tokenizer.apply_chat_template(
-            messages, tools=tools, tokenize=True, **options
+        chat = prepare_chat(
+            self.tokenizer,
+            messages,
+            sampling_params,
+            tools=tools,
+            tool_choice=tool_choice,
+            parallel_tool_calls=parallel_tool_calls,
+            chat_template_kwargs=chat_template_kwargs,
         )
-        return self.generate_async(token_ids, sampling_params, streaming)
+        token_ids = self.tokenizer.encode(chat.text, add_special_tokens=False)
+        result = self.generate_async(token_ids, chat.params, streaming)
+        result._read_as_chat(chat.new_parser)
+        return result
 
     def stats(self) -> EngineStats:
         return self._looper.stats()

@@ -1,11 +1,13 @@
 """The records that generation produces: steps from the looper, and the samples they add up to."""
 
 import io
-from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+
+from scaffold_cpu.tool_calls import ToolCall
 
 __all__ = ["CompletionOutput", "GenerationStep", "Logprob"]
 
@@ -68,13 +70,27 @@ class CompletionOutput:
     """One entry per generated token, if `SamplingParams.logprobs` was set."""
     prompt_logprobs: list[dict[int, Logprob]] | None = None
     """One entry per prompt token. The first is empty, because nothing predicts that token."""
-    finish_reason: FinishReason | None = None
+    finish_reason: FinishReason | Literal["tool_calls"] | None = None
     stop_reason: str | int | None = None
     text_diff: str = field(default="", compare=False, repr=False)
     """The text that is new since the last iteration."""
 
+    # From chat only, where `text` is what remains of the reply without these.
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    reasoning_content: str | None = None
+    reasoning_tokens: int = 0
+
     def __post_init__(self) -> None:
         self._buffer: io.StringIO
+
+    def to_message(self) -> dict[str, Any]:
+        """This reply as the assistant's turn, to append to the conversation."""
+        message: dict[str, Any] = {"role": "assistant", "content": self.text}
+        if self.reasoning_content is not None:
+            message["reasoning_content"] = self.reasoning_content
+        if self.tool_calls:
+            message["tool_calls"] = [asdict(call) for call in self.tool_calls]
+        return message
 
     def _extend(self, steps: list[GenerationStep], *, lead: str) -> None:
         """Take in this sample's next steps, after the text `lead`."""

@@ -3,14 +3,15 @@
 import math
 import threading
 import weakref
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from scaffold_cpu._chat import ReplyParser
 from scaffold_cpu._mailbox import Mailbox
 from scaffold_cpu._native import EngineError, RequestError
 from scaffold_cpu._router import Router
@@ -28,6 +29,8 @@ class _Link:
     mailbox: Mailbox
     cancel: "weakref.finalize[[int], GenerationResult]"
     lock: threading.Lock = field(default_factory=threading.Lock)
+    parsers: list[ReplyParser] | None = None
+    """One for each sample of a chat."""
 
 
 class GenerationResult:
@@ -168,6 +171,11 @@ class GenerationResult:
             f"outputs={self._outputs!r}, finished={self._link is None})"
         )
 
+    def _read_as_chat(self, new_parser: Callable[[], ReplyParser]) -> None:
+        """Call before anything has looked at the result."""
+        assert self._link is not None
+        self._link.parsers = [new_parser() for _ in self._outputs]
+
     def _require_stream(self) -> None:
         if not self._streaming:
             raise TypeError("only a result made with streaming=True can be read step by step")
@@ -220,13 +228,13 @@ class GenerationResult:
             steps = link.mailbox.take(limit)
             # Merely looking at a result again must not wipe `text_diff`.
             if steps or self._streaming:
-                self._absorb(steps)
+                self._absorb(steps, link.parsers)
             if link.mailbox.exhausted:
                 self._error = link.mailbox.error
                 link.cancel.detach()
                 self._link = None
 
-    def _absorb(self, steps: list[GenerationStep]) -> None:
+    def _absorb(self, steps: list[GenerationStep], parsers: list[ReplyParser] | None) -> None:
         by_sample: list[list[GenerationStep]] = [[] for _ in self._outputs]
         for step in steps:
             by_sample[step.index].append(step)
@@ -239,4 +247,22 @@ class GenerationResult:
                     output.prompt_logprobs = step.prompt_logprobs
         lead, self._echoed_text = self._echoed_text, ""
         for output, own_steps in zip(self._outputs, by_sample, strict=True):
-            output._extend(own_steps, lead=lead)
+            if parsers is None:
+                output._extend(own_steps, lead=lead)
+            else:
+                _extend_chat(output, own_steps, parsers[output.index], lead=lead)
+
+
+def _extend_chat(
+    output: CompletionOutput, steps: list[GenerationStep], parser: ReplyParser, *, lead: str
+) -> None:
+    def content_of(step: GenerationStep) -> GenerationStep:
+        token_ids = [] if step.token_id is None else [step.token_id]
+        return replace(step, text=parser.feed(step.text, token_ids, final=step.is_final))
+
+    output._extend([content_of(step) for step in steps], lead=lead)
+    output.tool_calls = list(parser.tool_calls)
+    output.reasoning_content = parser.reasoning or None
+    output.reasoning_tokens = parser.reasoning_tokens
+    if output.finish_reason == "stop" and output.tool_calls:
+        output.finish_reason = "tool_calls"

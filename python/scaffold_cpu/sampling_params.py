@@ -5,6 +5,7 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from scaffold_cpu._native import RequestError
+from scaffold_cpu.guided_decoding import GuidedDecodingParams, plain_form
 
 __all__ = ["SamplingParams"]
 
@@ -30,6 +31,7 @@ class SamplingParams:
     frequency_penalty: float | None = None
     presence_penalty: float | None = None
     logit_bias: Mapping[int, float] | None = None
+    guided_decoding: GuidedDecodingParams | None = None
 
     stop: str | Sequence[str] | None = None
     stop_token_ids: Sequence[int] | None = None
@@ -62,6 +64,9 @@ def checked(params: SamplingParams | None) -> SamplingParams:
         raise RequestError(f"sampling_params must be a SamplingParams, not {type(params).__name__}")
     if not isinstance(params.exclude_input_from_output, bool):
         raise RequestError("exclude_input_from_output must be True or False")
+    if not isinstance(params.guided_decoding, GuidedDecodingParams | None):
+        kind = type(params.guided_decoding).__name__
+        raise RequestError(f"guided_decoding must be a GuidedDecodingParams, not {kind}")
     return params
 
 
@@ -70,4 +75,6 @@ def engine_fields(params: SamplingParams) -> dict[str, Any]:
     values = {name: getattr(params, name) for name in _ENGINE_FIELDS}
     if isinstance(params.stop, str):
         values["stop"] = [params.stop]
+    if params.guided_decoding is not None:
+        values["guided_decoding"] = plain_form(params.guided_decoding)
     return values

@@ -71,6 +71,10 @@ class Tokenizer:
         """What the token adds to a text, which may be part of a character."""
         return self._native_tokenizer.token_bytes(token_id)
 
+    def is_special(self, token_id: int) -> bool:
+        """Whether `skip_special_tokens` leaves the token out of a text."""
+        return self.decode([token_id]) != self.decode([token_id], skip_special_tokens=True)
+
     @overload
     def apply_chat_template(
         self,

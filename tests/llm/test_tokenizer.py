@@ -164,6 +164,7 @@ def test_a_broken_config_is_named(tokenizer_with):
         tokenizer_with({"tokenizer_config.json": "{"})
 
 
+@pytest.mark.filterwarnings("ignore:this chat template's tool calls")
 def test_chat_passes_tools_and_variables_to_the_template(tiny_llm):
     options = {"chat_template": "{{ tools[0].function.name }} {{ mood }}", "mood": "calm"}
     nothing = SamplingParams(max_tokens=0)

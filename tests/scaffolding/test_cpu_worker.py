@@ -240,11 +240,15 @@ def test_a_chat_task_gains_a_reply_and_token_counts_each_turn(worker, llm):
     assert task.completion_tokens_num == len(expected.outputs[0].token_ids)
 
 
-def test_tools_go_to_the_chat_template(worker):
+def test_tools_go_into_the_prompt(worker):
     tool = OpenAIToolDescription("add", "Adds numbers.", {"a": {"type": "number"}})
+    tasks = [ChatTask.create_from_prompt("Hi", tools=tools) for tools in ([tool], None)]
+    for task in tasks:
+        task.max_tokens = 1
 
-    with pytest.warns(UserWarning, match="does not show tools"):
-        run(worker, ChatTask.create_from_messages([{"role": "user", "content": "Hi"}], [tool]))
+    run(worker, *tasks)
+
+    assert tasks[0].prompt_tokens_num > tasks[1].prompt_tokens_num
 
 
 def test_the_chat_controller_answers_the_original_task(worker, llm):

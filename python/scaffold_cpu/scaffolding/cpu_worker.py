@@ -5,6 +5,7 @@ import logging
 import os
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from scaffold_cpu import LLM, RequestError, SamplingParams, Tokenizer
@@ -111,15 +112,20 @@ class CpuWorker(Worker):
             message_dicts(task.messages),
             self.convert_task_params(task),
             tools=tools,
+            tool_choice=getattr(task, "tool_choice", None),
             streaming=True,
         )
         await Generation(result).finish(task)
         output = result.outputs[0]
-        reply = upstream.counterpart(task, AssistantMessage)(output.text)
+        thoughts = output.reasoning_content
+        reply = upstream.counterpart(task, AssistantMessage)(
+            output.text, thoughts, thoughts, output.tool_calls or None
+        )
         reply.finish_reason = output.finish_reason
         task.messages.append(reply)
         task.prompt_tokens_num = len(result.prompt_token_ids)
         task.completion_tokens_num = len(output.token_ids)
+        task.reasoning_tokens_num = output.reasoning_tokens
         return TaskStatus.SUCCESS
 
     async def _score(self, task: Any) -> TaskStatus:
@@ -149,7 +155,9 @@ class CpuWorker(Worker):
     async def _submit(self, task: GenerationTask) -> Generation:
         params = self.convert_task_params(task)
         token_ids = await self._encode(prompt_of(task))
-        return Generation(self.llm.generate_async(token_ids, params, streaming=True))
+        submit = partial(self.llm.generate_async, token_ids, params, streaming=True)
+        # A grammar is compiled as it is submitted, which must not hold up the event loop.
+        return Generation(await asyncio.to_thread(submit) if params.guided_decoding else submit())
 
     async def _encode(self, prompt: str | list[int]) -> list[int]:
         if not isinstance(prompt, str):

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from scaffold_cpu import RequestError
+from scaffold_cpu import GuidedDecodingParams, RequestError
+from scaffold_cpu.guided_decoding import json_schema, plain_form
 
 from . import upstream
 from .messages import AssistantMessage, as_dict
@@ -51,6 +52,8 @@ class OpenaiWorker(Worker):
             raise RequestError("return_context_logits needs a local model: use CpuWorker")
         if not extra.pop("exclude_input_from_output", True):
             extra["echo"] = True
+        if (guide := extra.pop("guided_decoding", None)) is not None:
+            extra |= _guide_fields(guide)
         params = {name: extra.pop(name) for name in _STANDARD_SETTINGS if name in extra}
         if task.user is not None:
             params["user"] = task.user
@@ -70,6 +73,8 @@ class OpenaiWorker(Worker):
             params.update(logprobs=True, top_logprobs=alternatives)
         if task.tools:
             params["tools"] = [as_dict(tool) for tool in task.tools]
+        if (tool_choice := getattr(task, "tool_choice", None)) is not None:
+            params["tool_choice"] = tool_choice
         reply = await _request(
             self.async_client.chat.completions,
             {"messages": message_dicts(task.messages), **params},
@@ -101,6 +106,16 @@ class OpenaiWorker(Worker):
         ChatTask: _chat,
         DropKVCacheTask: _drop_kv_cache,
     }
+
+
+def _guide_fields(guide: object) -> dict[str, Any]:
+    """OpenAI's own field where it has one, and otherwise that of `scaffold-cpu serve`."""
+    if not isinstance(guide, GuidedDecodingParams):
+        raise RequestError("guided_decoding must be a GuidedDecodingParams")
+    if (schema := json_schema(guide)) is None:
+        return {"guided_decoding": plain_form(guide)}
+    described = {"name": "output", "schema": schema}
+    return {"response_format": {"type": "json_schema", "json_schema": described}}
 
 
 async def _request(route: Any, params: dict[str, Any], *, stream: bool) -> Reply:

@@ -133,6 +133,8 @@ class ChatTask(StreamGenerationTask):
     reasoning_tokens_num: int = 0
     sub_request_markers: list[Any] = field(default_factory=list)
     unique_id: Any = None
+    # "auto", "none", "required" or one function, as OpenAI's chat route takes it.
+    tool_choice: str | dict[str, Any] | None = None
 
     @staticmethod
     def create_from_prompt(  # type: ignore[override]
@@ -249,6 +251,7 @@ def adopt_output(task: GenerationTask, source: GenerationTask) -> None:
         task.messages = copy.copy(source.messages)
         task.prompt_tokens_num = source.prompt_tokens_num
         task.completion_tokens_num = source.completion_tokens_num
+        task.reasoning_tokens_num = source.reasoning_tokens_num
 
 
 def message_dicts(messages: Iterable[Any]) -> list[dict[str, Any]]:

@@ -37,4 +37,4 @@ def logits_for(task: object, logits: Any) -> Any:
     torch = sys.modules.get("torch")
     if logits is None or torch is None or isinstance(task, Task):
         return logits
-    return torch.from_numpy(logits)
+    return torch.as_tensor(logits)

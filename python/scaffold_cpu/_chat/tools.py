@@ -1,0 +1,64 @@
+"""Reads the tools of a request, and which of them the reply may or must call."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from scaffold_cpu._native import RequestError
+
+ToolChoice = str | Mapping[str, Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tool:
+    name: str
+    parameters: Mapping[str, Any]
+    strict: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class ToolUse:
+    tools: list[Tool]
+    """Those that the reply may call."""
+    required: bool
+    parallel: bool
+
+
+def read_tool_use(
+    definitions: Sequence[Mapping[str, Any]] | None, choice: ToolChoice | None, parallel: bool
+) -> ToolUse:
+    if not isinstance(definitions, list | tuple | None):
+        raise RequestError("tools must be a list of JSON schemas")
+    tools: dict[str, Tool] = {}
+    for position, definition in enumerate(definitions or ()):
+        tool = _read_tool(definition, f"tools[{position}]")
+        if tools.setdefault(tool.name, tool) is not tool:
+            raise RequestError(f"two tools are named {tool.name!r}")
+
+    match choice:
+        case "none":
+            return ToolUse(tools=[], required=False, parallel=parallel)
+        case None | "auto":
+            return ToolUse(tools=list(tools.values()), required=False, parallel=parallel)
+        case "required":
+            if not tools:
+                raise RequestError('tool_choice is "required", but there are no tools')
+            return ToolUse(tools=list(tools.values()), required=True, parallel=parallel)
+        case {"function": {"name": str(name)}}:
+            if name not in tools:
+                raise RequestError(f"tool_choice names {name!r}, which is not among the tools")
+            return ToolUse(tools=[tools[name]], required=True, parallel=False)
+    raise RequestError(
+        'tool_choice must be "auto", "none", "required" or '
+        '{"type": "function", "function": {"name": ...}}'
+    )
+
+
+def _read_tool(definition: object, where: str) -> Tool:
+    match definition:
+        case {"type": "function", "function": {"name": str(name)} as function} if name:
+            parameters = function.get("parameters") or {"properties": {}}
+            if not isinstance(parameters, Mapping) or parameters.get("type", "object") != "object":
+                raise RequestError(f"{where}: parameters must be the JSON schema of an object")
+            return Tool(name=name, parameters=parameters, strict=bool(function.get("strict")))
+    raise RequestError(f'{where} must be {{"type": "function", "function": {{"name": ...}}}}')
