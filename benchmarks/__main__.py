@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from . import accuracy, layout, prepare, report, results, scaling, speed
+from . import accuracy, layout, over_http, prepare, report, results, scaling, speed
 from .engines import BASELINE, ENGINES, Engine
 from .workloads import WORKLOADS
 
@@ -24,6 +24,7 @@ COMMANDS = {
     "loading": "our load time and memory",
     "growth": "our time and memory on larger votes",
     "conditions": "our speed on 1 thread, beside a busy process, and on AVX2 only",
+    "serving": "our speed on `vote` through the server, beside in process",
     "all": "every measurement; accuracy only if --text is given",
     "report": "print the tables saved in --results",
 }
@@ -100,6 +101,8 @@ def _measure(args: argparse.Namespace, model: str) -> Iterator[tuple[str, list[d
         yield "growth", scaling.measure_growth(model, scaled, threads)
     if wanted("conditions", in_all=model == MAIN_MODEL):
         yield "conditions", scaling.measure_conditions(model, scaled, rounds, threads)
+    if wanted("serving", in_all=model == MAIN_MODEL):
+        yield "serving", over_http.measure(model, scaled, rounds, threads)
 
 
 def main() -> None:

@@ -4,6 +4,7 @@ from statistics import median
 
 from . import targets
 from .engines import BASELINE
+from .over_http import IN_PROCESS
 from .results import Result
 
 
@@ -113,12 +114,25 @@ def _conditions(result: Result) -> str:
     return _table(["Median tokens per second", *workloads], list(rows.values()))
 
 
+def _serving(result: Result) -> str:
+    rates = {(row["engine"], row["route"]): row["tokens_per_second"] for row in result.rows}
+    rows, target = [], targets.HTTP_OVER_IN_PROCESS
+    for (engine, route), values in rates.items():
+        share = targets.speed_ratio(values, [rates[engine, IN_PROCESS]])
+        verdict = _against(f"{share:.0%}", f"{target:.0%}", share >= target)
+        rows.append(
+            [f"{engine}, {route}", f"{median(values):,.1f}", verdict * (route != IN_PROCESS)]
+        )
+    return _table(["`vote`", "Median tokens per second", "Of in-process speed (target)"], rows)
+
+
 _SECTIONS = {
     "speed": _speed,
     "accuracy": _accuracy,
     "loading": _loading,
     "growth": _growth,
     "conditions": _conditions,
+    "serving": _serving,
 }
 
 

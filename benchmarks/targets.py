@@ -18,6 +18,7 @@ _MARGINS = {
     ("360M", "ours:q4"): dict(zip(WORKLOADS, (1.4, 1.5, 2.0, 2.3, 2.3), strict=True)),
 }
 VOTE_OVER_BASELINE = 5.0
+HTTP_OVER_IN_PROCESS = 0.9
 LOAD_SECONDS = {"360M": 2.0}
 
 

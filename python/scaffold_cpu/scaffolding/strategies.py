@@ -102,6 +102,11 @@ def chat_prompt(
     """
     options = {"add_generation_prompt": True, **template_options}
     text = tokenizer.apply_chat_template(messages, tokenize=False, **options)
+    return rendered_prompt(tokenizer, text)
+
+
+def rendered_prompt(tokenizer: Tokenizer, text: str) -> str | list[int]:
+    """The prompt that gives the ids of `text`, which has its special tokens already."""
     token_ids = tokenizer.encode(text, add_special_tokens=False)
     without_first = text.removeprefix(tokenizer.decode(token_ids[:1]))
     return next((t for t in (text, without_first) if tokenizer.encode(t) == token_ids), token_ids)

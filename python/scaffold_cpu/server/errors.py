@@ -1,0 +1,50 @@
+"""Every failure becomes an error object in OpenAI's shape."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from fastapi.responses import Response
+
+from scaffold_cpu import EngineError, RequestError
+from scaffold_cpu.server.encoding import json_response
+
+_log = logging.getLogger(__name__)
+
+_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+
+
+class ApiError(Exception):
+    def __init__(
+        self,
+        status: int,
+        message: str,
+        *,
+        param: str | None = None,
+        code: str | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.status = status
+        self._headers = headers
+        kind = _TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
+        self.body: dict[str, Any] = {
+            "error": {"message": message, "type": kind, "param": param, "code": code}
+        }
+
+    def response(self) -> Response:
+        return json_response(self.body, self.status, self._headers)
+
+
+def as_api_error(error: Exception) -> ApiError:
+    if isinstance(error, ApiError):
+        return error
+    # Some grammars prove impossible only while sampling, which is still the request's fault.
+    blames_grammar = isinstance(error, EngineError) and "guided_decoding" in str(error)
+    if isinstance(error, RequestError) or blames_grammar:
+        return ApiError(400, str(error))
+    if isinstance(error, EngineError):
+        _log.error("a request failed in the engine: %s", error)
+        return ApiError(500, str(error), code="engine_error")
+    _log.error("a request failed", exc_info=error)
+    return ApiError(500, f"{type(error).__name__} in the server; its log has the details")

@@ -1,0 +1,96 @@
+"""`--strategy` puts a controller behind the chat route."""
+
+import openai
+import pytest
+from scaffold_cpu import GuidedDecodingParams
+from scaffold_cpu.scaffolding import CpuWorker, ScaffoldingLlm, Strategy, chat_prompt
+from scaffold_cpu.scaffolding.strategies import STRATEGY_NAMES
+from support.replying import ADD, HERMES_TEMPLATE, THINKING_CALL, write_replying_model
+from support.serving import MODEL, serving
+from support.waiting import wait_until
+
+ASK = [{"role": "user", "content": "Pick a number."}]
+DIGIT = {"guided_decoding": {"regex": "It is [1-3]"}}
+
+
+@pytest.fixture(scope="module")
+def voter(tiny_dir):
+    with serving(tiny_dir, "--strategy", "vote", "--samples", "7", "--max-tokens", "9") as server:
+        yield server
+
+
+def chat(server, **options):
+    return server.chat.completions.create(model=MODEL, messages=ASK, **options)
+
+
+def test_a_vote_over_http_is_the_vote_in_process(voter, tiny_llm):
+    settings = {"seed": 5, "guided_decoding": GuidedDecodingParams(**DIGIT["guided_decoding"])}
+    strategy = Strategy("vote", sampling_params=settings, samples=7)
+    with ScaffoldingLlm(*strategy.build(CpuWorker(tiny_llm))) as llm:
+        expected = llm.generate(chat_prompt(tiny_llm.tokenizer, ASK))
+
+    reply = chat(voter, seed=5, extra_body=DIGIT)
+
+    (choice,) = reply.choices
+    assert choice.message.content == expected.outputs[0].text
+    assert [tuple(vote) for vote in choice.metadata["votes"]] == expected.metadata["votes"]
+    assert len(choice.metadata["votes"]) > 1
+    assert reply.usage.completion_tokens == expected.generated_tokens
+
+
+def test_a_request_overrides_the_command_line(voter):
+    endless = {"extra_body": {"ignore_eos": True}}
+
+    assert chat(voter, **endless).usage.completion_tokens == 7 * 9
+    assert chat(voter, max_tokens=2, **endless).usage.completion_tokens == 7 * 2
+
+
+def test_each_streamed_choice_is_a_vote_of_its_own(voter):
+    whole = [choice.message.content for choice in chat(voter, n=2, seed=1).choices]
+
+    chunks = [chunk.choices[0] for chunk in chat(voter, n=2, seed=1, stream=True)]
+
+    assert [(chunk.index, chunk.delta.content) for chunk in chunks] == list(enumerate(whole))
+    assert whole[0] != whole[1]
+
+
+@pytest.mark.parametrize("field", [{"logprobs": True}, {"temperature": -1}], ids=str)
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_field_that_cannot_be_honoured_is_a_400(voter, field, stream):
+    with pytest.raises(openai.BadRequestError, match=next(iter(field))):
+        chat(voter, stream=stream, **field)
+
+
+def test_a_dropped_connection_cancels_every_sample(voter):
+    before = voter.metric("generated_tokens_total")
+    body = {"messages": ASK, "max_tokens": 8000, "ignore_eos": True}
+    connection = voter.send("/v1/chat/completions", body)
+    wait_until(lambda: voter.metric("running") == 7)
+
+    connection.close()
+
+    voter.wait_until_idle()
+    assert voter.metric("generated_tokens_total") - before < 7 * 8000
+
+
+def test_the_winners_reasoning_and_calls_are_parsed(tmp_path):
+    special = [piece for piece in THINKING_CALL if piece.startswith("<")]
+    write_replying_model(tmp_path, THINKING_CALL, special=special, template=HERMES_TEMPLATE)
+
+    with serving(tmp_path, "--strategy", "best-of-n") as server:
+        (choice,) = chat(server, tools=[ADD]).choices
+
+    message = choice.message
+    assert (message.reasoning_content, message.content) == ("Two and three.", "Let me add.")
+    assert (message.tool_calls[0].function.name, choice.finish_reason) == ("add", "tool_calls")
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("name", STRATEGY_NAMES)
+def test_every_strategy_can_be_served(tiny_dir, name):
+    with serving(tiny_dir, "--strategy", name) as server:
+        (choice,) = chat(server, max_tokens=12, seed=0).choices
+        status, _ = server.call("/v1/chat/completions", {"messages": ASK, **DIGIT})
+
+    assert 0 < len(choice.token_ids) <= 12
+    assert status == (400 if name in ("beam", "dynasor") else 200)
