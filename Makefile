@@ -5,13 +5,13 @@ VENV := .venv
 BIN := $(VENV)/bin
 # torch and the like stay out of the everyday environment.
 HEAVY_VENV := .venv-heavy
-TEST_EXTRAS := dev,eval,openai
+TEST_EXTRAS := dev,eval,openai,server,mpi,ray
 HEAVY_EXTRAS := $(TEST_EXTRAS),compat
 RUST_TESTS := --release --locked -p cpu_kernels -p cpu_looper
 
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-QUESTION := A baker makes 6 trays of 8 rolls and sells 30 rolls. How many rolls are left?
+QUESTION := Tom has 5 boxes of 6 pencils. He gives away 8 pencils. How many pencils does he have left?
 
 .PHONY: build demo test test-heavy test-emulated lint format bench
 
@@ -30,6 +30,7 @@ test: build
 test-heavy: $(BIN)/maturin
 	test -d $(HEAVY_VENV) || $(PYTHON) -m venv $(HEAVY_VENV)
 	VIRTUAL_ENV=$(abspath $(HEAVY_VENV)) $(BIN)/maturin develop --locked --extras $(HEAVY_EXTRAS)
+	$(HEAVY_VENV)/bin/pip install --quiet "lm_eval[api]>=0.4.13"
 	$(HEAVY_VENV)/bin/pytest -m heavy
 
 test-emulated:
@@ -45,6 +46,12 @@ lint: build
 format: build
 	cargo fmt --all
 	$(BIN)/ruff format .
+
+# With TEXT=gsm8k-test.jsonl it measures accuracy too.
+bench: build
+	$(BIN)/python -m benchmarks all --results benchmarks/results --chart docs/performance.svg \
+		$(if $(TEXT),--text $(TEXT))
+	cargo run --release --locked -p cpu_kernels --example roofline
 
 $(BIN)/maturin:
 	$(PYTHON) -m venv $(VENV)

@@ -1,8 +1,6 @@
-//! Register tiles: how rows are cut into them, and the float product that fills one.
+//! Register tiles: how rows are cut into them, and what their loops have in common.
 
 use std::ops::Range;
-
-use half::{bf16, f16};
 
 use crate::simd::Simd;
 use crate::simd::ops::*;
@@ -88,85 +86,10 @@ impl Prefetcher {
     }
 }
 
-/// A type in which floats are stored. Arithmetic is always in f32.
-pub(crate) trait Stored: bytemuck::Pod + Send + Sync {
-    /// # Safety
-    /// `S::WIDTH` values must be readable at `values`.
-    unsafe fn load_pair<S: Simd>(simd: S, values: *const Self) -> [S::F32; 2];
-}
-
-impl Stored for f32 {
-    #[inline(always)]
-    unsafe fn load_pair<S: Simd>(simd: S, values: *const f32) -> [S::F32; 2] {
-        // SAFETY: the caller's promise.
-        unsafe { [simd.f32().load_ptr(values), simd.f32().load_ptr(values.add(S::LANES))] }
-    }
-}
-
-impl Stored for f16 {
-    #[inline(always)]
-    unsafe fn load_pair<S: Simd>(simd: S, values: *const f16) -> [S::F32; 2] {
-        // SAFETY: the caller's promise; both `f16` types are a transparent `u16`.
-        let halves = unsafe { simd.f16().load_ptr(values.cast()) };
-        [simd.f16().extend_low(halves), simd.f16().extend_high(halves)]
-    }
-}
-
-impl Stored for bf16 {
-    #[inline(always)]
-    unsafe fn load_pair<S: Simd>(simd: S, values: *const bf16) -> [S::F32; 2] {
-        // SAFETY: the caller's promise.
-        let halves = unsafe { simd.i16().load_ptr(values.cast()) };
-        // A bf16 is the upper half of an f32.
-        let low = simd.i32().shift_left::<16>(simd.i16().extend_low(halves));
-        let high = simd.i32().shift_left::<16>(simd.i16().extend_high(halves));
-        [low.reinterpret_cast(), high.reinterpret_cast()]
-    }
-}
-
-/// The two sides of a float product: `left[row][k]` and `right[k][column]`, for `k < depth`.
-#[derive(Clone, Copy)]
-pub(crate) struct Operands<T> {
-    pub left: *const f32,
-    /// From one row to the next, and from one `k` to the next.
-    pub left_strides: (usize, usize),
-    pub right: *const T,
-    pub right_stride: usize,
-    pub depth: usize,
-    /// The `right` of a product to come, which is prefetched in step with this one.
-    pub upcoming: *const T,
-}
-
-/// Adds `left × right` to `tile`, in order of `k`.
-///
 /// # Safety
-/// `left` must hold `ROWS` rows of `depth` values, and `right` `depth` rows of `S::WIDTH`.
+/// `S::WIDTH` words must be readable at `words`.
 #[inline(always)]
-pub(crate) unsafe fn add_float_product<S: Simd, T: Stored, const ROWS: usize>(
-    simd: S,
-    mut tile: Tile<S, ROWS>,
-    operands: Operands<T>,
-) -> Tile<S, ROWS> {
-    let Operands {
-        left,
-        left_strides: (row_stride, k_stride),
-        right,
-        right_stride,
-        depth,
-        upcoming,
-    } = operands;
-    let f = simd.f32();
-    for k in 0..depth {
-        simd.prefetch(upcoming.wrapping_add(k * right_stride).cast());
-        // SAFETY: the caller's promise.
-        let columns = unsafe { T::load_pair(simd, right.add(k * right_stride)) };
-        for row in 0..ROWS {
-            // SAFETY: the caller's promise.
-            let factor = f.splat(unsafe { *left.add(row * row_stride + k * k_stride) });
-            for half in 0..2 {
-                tile[row][half] = f.mul_add(factor, columns[half], tile[row][half]);
-            }
-        }
-    }
-    tile
+pub(crate) unsafe fn load_words<S: Simd>(simd: S, words: *const i32) -> [S::I32; 2] {
+    // SAFETY: the caller's promise.
+    unsafe { [simd.i32().load_ptr(words), simd.i32().load_ptr(words.add(S::LANES))] }
 }

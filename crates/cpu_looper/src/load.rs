@@ -42,9 +42,10 @@ pub struct ModelInfo {
 pub fn serve_rank(model: &Path, options: &Options) -> Result<()> {
     let ranks = Ranks(options.communicator.clone());
     require!(!ranks.is_leader(), Request, "only ranks after the first can serve");
-    let (mut loaded, _) = agree(&ranks, load_share(model, options, &ranks).map(|l| (l, ())))?;
+    let (Loaded { mut model, .. }, _) =
+        agree(&ranks, load_share(model, options, &ranks).map(|l| (l, ())))?;
     while let Some(batch) = ranks.receive()? {
-        loaded.model.forward(&batch)?;
+        model.forward(&batch)?;
     }
     Ok(())
 }

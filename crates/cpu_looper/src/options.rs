@@ -62,7 +62,7 @@ impl Default for Options {
             quantization: Quantization::Auto,
             num_threads: None,
             max_batch_size: 64,
-            max_num_tokens: 256,
+            max_num_tokens: 128,
             max_seq_len: None,
             kv_cache_bytes: None,
             enable_prefix_caching: true,

@@ -1,22 +1,27 @@
 //! Attention for one block of queries and one KV head: scores, softmax, weighted values.
 
 use std::cell::RefCell;
+use std::ops::Range;
 
-use half::f16;
+use bytemuck::{cast_slice, cast_slice_mut};
 use rten_simd::SimdUnaryOp;
 use rten_vecmath::Exp;
 
+use super::entry::Entry;
 use super::plan::Block;
 use super::{AttentionPlan, CacheShape, KvCache, PAGE_TOKENS};
 use crate::Cpu;
 use crate::isa::dispatch;
 use crate::memory::{Scatter, filled_vec};
-use crate::simd::Simd;
 use crate::simd::ops::*;
-use crate::tile::{Operands, Stored, add_float_product, with_rows};
+use crate::simd::{MAX_LANES, Simd};
+use crate::tile::{Tile, load_words, with_rows};
 
 /// How many visits ahead pages are prefetched.
 const AHEAD: usize = 2;
+
+/// One query's scores for one page, and later its weights.
+type PageRow = [f32; PAGE_TOKENS];
 
 thread_local! {
     static SCRATCH: RefCell<Vec<f32>> = const { RefCell::new(Vec::new()) };
@@ -33,21 +38,29 @@ impl KvCache {
         qkv: &[f32],
         scale: f32,
     ) -> Vec<f32> {
-        let shape = self.shape;
+        let (shape, pages) = (self.shape, cast_slice(&self.pages));
         assert!(layer < shape.layers && plan.group * shape.kv_heads == shape.query_heads);
         assert_eq!(qkv.len(), plan.tokens * shape.qkv_len());
         let fill = |out: &Scatter<f32>| {
             cpu.pool.for_each(shape.kv_heads * plan.blocks.len(), |item| {
                 let (head, block) = (item / plan.blocks.len(), item % plan.blocks.len());
                 let (block, group) = (&plan.blocks[block], plan.group);
-                let job = Job { shape, layer, head, block, group, qkv, scale, out };
+                let job = Job {
+                    shape,
+                    pages,
+                    layer,
+                    head,
+                    block,
+                    group,
+                    count: block.tokens.len() * group,
+                };
                 SCRATCH.with_borrow_mut(|scratch| {
-                    if shape.half_precision {
-                        let pages = bytemuck::cast_slice::<u8, f16>(&self.pages);
-                        dispatch!(cpu.isa, |simd| job.run(simd, pages, scratch))
-                    } else {
-                        let pages = bytemuck::cast_slice::<u8, f32>(&self.pages);
-                        dispatch!(cpu.isa, |simd| job.run(simd, pages, scratch))
+                    let work = Workspace::within(scratch, &job);
+                    match shape.compact {
+                        true => dispatch!(cpu.isa, |simd| job
+                            .run::<_, i16>(simd, work, qkv, scale, out)),
+                        false => dispatch!(cpu.isa, |simd| job
+                            .run::<_, f32>(simd, work, qkv, scale, out)),
                     }
                 })
             })
@@ -59,57 +72,93 @@ impl KvCache {
 
 struct Job<'a> {
     shape: CacheShape,
+    pages: &'a [i32],
     layer: usize,
     head: usize,
     block: &'a Block,
+    /// Queries per token, and in all.
     group: usize,
-    qkv: &'a [f32],
-    scale: f32,
-    out: &'a Scatter<'a, f32>,
+    count: usize,
+}
+
+/// A job's arrays, ordered so that a tile finds all of its rows at fixed distances from one pointer.
+struct Workspace<'a> {
+    /// `[page][query]`
+    scores: &'a mut [PageRow],
+    /// `[query][dimension]`
+    gathered: &'a mut [f32],
+    /// `[word][query]`
+    queries: &'a mut [i32],
+    softmax: &'a mut [Softmax],
+}
+
+/// The state of one query's softmax.
+#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
+struct Softmax {
+    /// The sum of its weights so far, by lane. Lanes line up with positions, so the total does
+    /// not depend on the rest of the block.
+    totals: [f32; MAX_LANES],
+    /// What its scores have yet to be multiplied by.
+    factor: f32,
+    max: f32,
+    /// The scale of its weights for the page that it is visiting.
+    page_scale: f32,
+}
+
+impl<'a> Workspace<'a> {
+    fn within(scratch: &'a mut Vec<f32>, job: &Job) -> Self {
+        let (columns, dim) = (job.block.columns, job.shape.padded_dim());
+        let len = job.count * (columns + 2 * dim + size_of::<Softmax>() / 4);
+        // The spare floats let the arrays start on a cache line.
+        scratch.resize(scratch.len().max(len + 16), 0.0);
+        let aligned = scratch.as_ptr().align_offset(64);
+        let (scores, rest) = scratch[aligned..][..len].split_at_mut(job.count * columns);
+        let (gathered, rest) = rest.split_at_mut(job.count * dim);
+        let (queries, softmax) = rest.split_at_mut(job.count * dim);
+        let (queries, softmax) = (cast_slice_mut(queries), cast_slice_mut(softmax));
+        Self { scores: scores.as_chunks_mut().0, gathered, queries, softmax }
+    }
 }
 
 impl Job<'_> {
     #[inline(always)]
-    fn run<S: Simd, T: Stored>(&self, simd: S, pages: &[T], scratch: &mut Vec<f32>) {
-        let (head_dim, stride) = (self.shape.head_dim, self.shape.value_stride());
-        let count = self.query_count();
-        // Sixteen spare floats let the scores start on a cache line.
-        let len = count * (self.block.columns + stride + head_dim + 1) + 16;
-        if scratch.len() < len {
-            scratch.resize(len, 0.0);
-        }
-        // Scores are `[page][query][token]` and queries `[dimension][query]`, so that a tile
-        // finds all of its rows at fixed distances from one pointer.
-        let aligned = scratch.as_ptr().align_offset(64);
-        let (scores, rest) = scratch[aligned..].split_at_mut(count * self.block.columns);
-        let (gathered, rest) = rest.split_at_mut(count * stride);
-        let (queries, totals) = rest.split_at_mut(count * head_dim);
-
-        for index in 0..count {
-            let query = &self.qkv[self.offset_of(index, self.shape.qkv_len())..][..head_dim];
-            for (dimension, value) in query.iter().enumerate() {
-                queries[dimension * count + index] = value * self.scale;
+    fn run<S: Simd, E: Entry>(
+        &self,
+        simd: S,
+        mut work: Workspace,
+        qkv: &[f32],
+        scale: f32,
+        out: &Scatter<f32>,
+    ) {
+        let (head_dim, padded_dim) = (self.shape.head_dim, self.shape.padded_dim());
+        for index in 0..self.count {
+            let query = &qkv[self.offset_of(index, self.shape.qkv_len())..][..head_dim];
+            let encoded = &mut work.gathered[..padded_dim];
+            // Never zero, which would turn a masked score's -∞ into NaN.
+            let factor =
+                scale * E::encode(simd, query, cast_slice_mut(encoded)) + f32::MIN_POSITIVE;
+            work.softmax[index] = Softmax { factor, ..bytemuck::Zeroable::zeroed() };
+            for (word, &bits) in
+                cast_slice(&encoded[..self.shape.words(head_dim)]).iter().enumerate()
+            {
+                work.queries[word * self.count + index] = bits;
             }
         }
-        self.score(simd, pages, queries, scores);
-        for index in 0..count {
-            totals[index] = self.soften(simd, index, scores.as_chunks_mut().0);
+        self.score::<S, E>(simd, &mut work);
+        for index in 0..self.count {
+            work.softmax[index].max = self.mask_and_find_max(simd, index, work.scores);
         }
-        gathered.fill(0.0);
-        self.gather(simd, pages, scores, gathered);
+        work.gathered.fill(0.0);
+        self.gather::<S, E>(simd, &mut work);
 
-        for (index, row) in gathered.chunks_mut(stride).enumerate() {
-            let factor = totals[index].recip();
+        for (index, row) in work.gathered.chunks_mut(padded_dim).enumerate() {
+            let factor = simd.f32().sum(simd.f32().load(&work.softmax[index].totals)).recip();
             row.iter_mut().for_each(|value| *value *= factor);
             let at = self.offset_of(index, self.shape.query_heads * head_dim);
             // SAFETY: this query's output belongs to this job alone.
-            unsafe { self.out.at(at, head_dim).copy_from_nonoverlapping(row.as_ptr(), head_dim) };
+            unsafe { out.at(at, head_dim).copy_from_nonoverlapping(row.as_ptr(), head_dim) };
         }
-    }
-
-    #[inline(always)]
-    fn query_count(&self) -> usize {
-        self.block.tokens.len() * self.group
     }
 
     /// Where the block's query number `index` lies in a matrix with a row per token.
@@ -119,91 +168,110 @@ impl Job<'_> {
         token * row_len + (self.head * self.group + index % self.group) * self.shape.head_dim
     }
 
-    /// What the job reads in turn number `turn`: the keys of each visit, then the values of each.
-    /// Past the end come the next head's keys, which this thread is likely to want next.
+    /// The scales and entries that the job reads in turn number `turn`: the keys of each visit,
+    /// then the values of each, and then those of the next head, which its thread is likely to get.
     #[inline(always)]
-    fn entries<'p, T>(&self, pages: &'p [T], turn: usize) -> &'p [T] {
+    fn part(&self, turn: usize) -> (&[f32], &[i32]) {
         let (visits, shape) = (&self.block.visits, self.shape);
         let (pass, page) = (turn / visits.len(), visits[turn % visits.len()].page);
         let head = (self.head + pass / 2).min(shape.kv_heads - 1);
-        let entries = &pages[shape.head_start(page, self.layer, head)..][..shape.head_len()];
-        &entries[pass % 2 * shape.keys_len()..]
+        let words = &self.pages[shape.head_start(page, self.layer, head)..][..shape.head_words()];
+        let (scales, entries) = words[pass % 2 * shape.key_words()..].split_at(PAGE_TOKENS);
+        (cast_slice(scales), entries)
+    }
+
+    /// The entries of a later turn, for the products to prefetch, after asking for its scales.
+    #[inline(always)]
+    fn upcoming<S: Simd>(&self, simd: S, turn: usize) -> *const i32 {
+        let (scales, entries) = self.part(turn + AHEAD);
+        scales.chunks(16).for_each(|line| simd.prefetch(line.as_ptr().cast()));
+        entries.as_ptr()
     }
 
     #[inline(always)]
-    fn score<S: Simd, T: Stored>(&self, simd: S, pages: &[T], queries: &[f32], scores: &mut [f32]) {
-        let count = self.query_count();
+    fn score<S: Simd, E: Entry>(&self, simd: S, work: &mut Workspace) {
+        let f = simd.f32();
         for (turn, visit) in self.block.visits.iter().enumerate() {
-            let (keys, upcoming) = (self.entries(pages, turn), self.entries(pages, turn + AHEAD));
-            for tile in &visit.tiles {
+            let ((scales, keys), upcoming) = (self.part(turn), self.upcoming(simd, turn));
+            let scores = &mut work.scores[visit.index * self.count..];
+            for tile in visit.tiles() {
+                let is_first = tile.start == visit.queries.start;
                 for slot in (0..visit.depth).step_by(S::WIDTH) {
-                    let operands = Operands {
-                        left: queries[tile.start..].as_ptr(),
-                        left_strides: (1, count),
-                        right: keys[slot..].as_ptr(),
-                        right_stride: PAGE_TOKENS,
-                        depth: self.shape.head_dim,
-                        upcoming: upcoming[slot..].as_ptr(),
+                    let scales = f.load_many::<2>(&scales[slot..]);
+                    let product = Product {
+                        left: (&work.queries[tile.start..], 1, self.count),
+                        right: (&keys[slot..], PAGE_TOKENS),
+                        depth: self.shape.words(self.shape.head_dim),
+                        upcoming: is_first.then(|| upcoming.wrapping_add(slot)),
                     };
-                    let out = &mut scores[visit.column * count + tile.start * PAGE_TOKENS + slot..];
-                    // SAFETY: the tile's rows are among the queries; a page is whole tiles wide.
-                    with_rows!(ROWS = tile.len(), unsafe {
-                        product_into::<S, T, ROWS, false>(simd, operands, out, PAGE_TOKENS)
+                    with_rows!(ROWS = tile.len(), {
+                        let (sums, rows) = (
+                            product.compute::<S, E, ROWS>(simd),
+                            &mut scores[tile.start..][..ROWS],
+                        );
+                        for row in 0..ROWS {
+                            let out = &mut rows[row][slot..][..S::WIDTH];
+                            for half in 0..2 {
+                                f.store(
+                                    f.mul(sums[row][half], scales[half]),
+                                    &mut out[half * S::LANES..],
+                                );
+                            }
+                        }
                     });
                 }
             }
         }
     }
 
-    /// Turns one query's scores into unnormalised weights, zero wherever it must not look, and
-    /// returns their total. Lanes line up with positions, so that does not depend on the block.
+    /// Sets one query's scores to -∞ wherever it must not look, and returns the largest.
     #[inline(always)]
-    fn soften<S: Simd>(&self, simd: S, index: usize, scores: &mut [[f32; PAGE_TOKENS]]) -> f32 {
-        let (f, count) = (simd.f32(), self.query_count());
+    fn mask_and_find_max<S: Simd>(&self, simd: S, index: usize, scores: &mut [PageRow]) -> f32 {
         let visible = &self.block.visible[index / self.group];
         let (first, last) = (visible.start, visible.end - 1);
-        let scores =
-            &mut scores[first / PAGE_TOKENS * count + index..=last / PAGE_TOKENS * count + index];
-        scores[0][..first % PAGE_TOKENS].fill(f32::NEG_INFINITY);
-        scores[scores.len() - 1][last % PAGE_TOKENS + 1..].fill(f32::NEG_INFINITY);
+        let row_of = |column: usize| column / PAGE_TOKENS * self.count + index;
+        scores[row_of(first)][..first % PAGE_TOKENS].fill(f32::NEG_INFINITY);
+        scores[row_of(last)][last % PAGE_TOKENS + 1..].fill(f32::NEG_INFINITY);
 
-        let mut max = f.splat(f32::NEG_INFINITY);
-        for page in scores.iter().step_by(count) {
+        let (f, mut max) = (simd.f32(), simd.f32().splat(f32::NEG_INFINITY));
+        for page in scores[row_of(first)..=row_of(last)].iter().step_by(self.count) {
             for chunk in page.chunks_exact(S::LANES) {
                 max = f.max(max, f.load(chunk));
             }
         }
-        let (max, mut totals) = (f.splat(simd.max_lane(max)), f.zero());
-        for page in scores.iter_mut().step_by(count) {
-            for chunk in page.chunks_exact_mut(S::LANES) {
-                let weights = Exp::apply(simd, f.sub(f.load(chunk), max));
-                totals = f.add(totals, weights);
-                f.store(weights, chunk);
-            }
-        }
-        f.sum(totals)
+        simd.max_lane(max)
     }
 
     #[inline(always)]
-    fn gather<S: Simd, T: Stored>(&self, simd: S, pages: &[T], weights: &[f32], sums: &mut [f32]) {
-        let (stride, count) = (self.shape.value_stride(), self.query_count());
+    fn gather<S: Simd, E: Entry>(&self, simd: S, work: &mut Workspace) {
+        let (f, stride) = (simd.f32(), self.shape.padded_dim());
         for (visit, turn) in self.block.visits.iter().zip(self.block.visits.len()..) {
-            let (values, upcoming) = (self.entries(pages, turn), self.entries(pages, turn + AHEAD));
-            for tile in &visit.tiles {
-                let weights = &weights[visit.column * count + tile.start * PAGE_TOKENS..];
+            let ((scales, values), upcoming) = (self.part(turn), self.upcoming(simd, turn));
+            let weights = &mut work.scores[visit.index * self.count..];
+            weigh::<S, E>(simd, visit.queries.clone(), weights, work.softmax, scales);
+            for tile in visit.tiles() {
+                let is_first = tile.start == visit.queries.start;
                 for dimension in (0..self.shape.head_dim).step_by(S::WIDTH) {
-                    let operands = Operands {
-                        left: weights[..tile.len() * PAGE_TOKENS].as_ptr(),
-                        left_strides: (PAGE_TOKENS, 1),
-                        right: values[dimension..].as_ptr(),
-                        right_stride: stride,
-                        depth: visit.depth,
-                        upcoming: upcoming[dimension..].as_ptr(),
+                    let product = Product {
+                        left: (cast_slice(&weights[tile.start..]), PAGE_TOKENS, 1),
+                        right: (&values[dimension..], stride),
+                        depth: self.shape.words(visit.depth),
+                        upcoming: is_first.then(|| upcoming.wrapping_add(dimension)),
                     };
-                    let out = &mut sums[tile.start * stride + dimension..];
-                    // SAFETY: `left` is the tile's weights; values are padded to whole tiles.
-                    with_rows!(ROWS = tile.len(), unsafe {
-                        product_into::<S, T, ROWS, true>(simd, operands, out, stride)
+                    with_rows!(ROWS = tile.len(), {
+                        let (sums, softmax) = (
+                            product.compute::<S, E, ROWS>(simd),
+                            &work.softmax[tile.start..][..ROWS],
+                        );
+                        for row in 0..ROWS {
+                            let scale = f.splat(softmax[row].page_scale);
+                            let out = &mut work.gathered[(tile.start + row) * stride + dimension..]
+                                [..S::WIDTH];
+                            for half in 0..2 {
+                                let out = &mut out[half * S::LANES..];
+                                f.store(f.mul_add(sums[row][half], scale, f.load(out)), out);
+                            }
+                        }
                     });
                 }
             }
@@ -211,31 +279,75 @@ impl Job<'_> {
     }
 }
 
-/// Writes a tile's product to `out`, or continues the sums there if `ADD`.
-///
-/// # Safety
-/// As for [`add_float_product`].
+/// Turns the scores of `queries` for one page into the weights of its values' entries.
 #[inline(always)]
-unsafe fn product_into<S: Simd, T: Stored, const ROWS: usize, const ADD: bool>(
+fn weigh<S: Simd, E: Entry>(
     simd: S,
-    operands: Operands<T>,
-    out: &mut [f32],
-    stride: usize,
+    queries: Range<usize>,
+    scores: &mut [PageRow],
+    softmax: &mut [Softmax],
+    value_scales: &[f32],
 ) {
-    let out = out[..(ROWS - 1) * stride + S::WIDTH].as_mut_ptr();
-    let mut tile = [[simd.f32().zero(); 2]; ROWS];
-    // SAFETY: the slicing above covers the tile; the operands are the caller's promise.
-    unsafe {
-        if ADD {
+    let (f, value_scales) = (simd.f32(), &value_scales[..PAGE_TOKENS]);
+    let (scores, softmax) = (&mut scores[queries.clone()], &mut softmax[queries]);
+    for (row, state) in scores.iter_mut().zip(&mut *softmax) {
+        let mut totals = f.load(&state.totals);
+        for at in (0..PAGE_TOKENS).step_by(S::LANES) {
+            let below_max = f.sub(f.load(&row[at..]), f.splat(state.max));
+            let weights = Exp::apply(simd, f.mul(below_max, f.splat(state.factor)));
+            totals = f.add(totals, weights);
+            f.store(f.mul(weights, f.load(&value_scales[at..])), &mut row[at..]);
+        }
+        f.store(totals, &mut state.totals);
+    }
+    // A loop of its own: the two together are too long a chain for the CPU to overlap rows.
+    for (row, state) in scores.iter_mut().zip(softmax) {
+        state.page_scale = E::encode_weights(simd, row);
+    }
+}
+
+/// `left[row][k] × right[k][lane]`, summed over `k < depth` in order.
+struct Product<'a> {
+    /// With its strides by row and by `k`.
+    left: (&'a [i32], usize, usize),
+    /// With its stride by `k`.
+    right: (&'a [i32], usize),
+    depth: usize,
+    /// The `right` of a product to come, which is prefetched in step with this one.
+    upcoming: Option<*const i32>,
+}
+
+impl Product<'_> {
+    #[inline(always)]
+    fn compute<S: Simd, E: Entry, const ROWS: usize>(&self, simd: S) -> Tile<S, ROWS> {
+        let Self { left: (left, row_stride, k_stride), right: (right, stride), depth, upcoming } =
+            *self;
+        assert!((ROWS - 1) * row_stride + (depth - 1) * k_stride < left.len());
+        assert!((depth - 1) * stride + S::WIDTH <= right.len());
+        let mut sums = [[simd.i32().zero(); 2]; ROWS];
+        for k in 0..depth {
+            if let Some(upcoming) = upcoming {
+                for line in (0..S::WIDTH).step_by(16) {
+                    simd.prefetch(upcoming.wrapping_add(k * stride + line).cast());
+                }
+            }
+            // SAFETY: the assertions above.
+            let columns = unsafe { load_words(simd, right.as_ptr().add(k * stride)) };
             for row in 0..ROWS {
-                tile[row] = f32::load_pair(simd, out.add(row * stride));
+                // SAFETY: the assertions above.
+                let factor = simd
+                    .i32()
+                    .splat(unsafe { *left.get_unchecked(row * row_stride + k * k_stride) });
+                for half in 0..2 {
+                    sums[row][half] = E::multiply_add(simd, sums[row][half], factor, columns[half]);
+                }
             }
         }
-        let tile = add_float_product::<S, T, ROWS>(simd, tile, operands);
+        let mut tile = [[simd.f32().zero(); 2]; ROWS];
         for row in 0..ROWS {
-            for half in 0..2 {
-                simd.f32().store_ptr(tile[row][half], out.add(row * stride + half * S::LANES));
-            }
+            tile[row] =
+                [E::sums_to_float(simd, sums[row][0]), E::sums_to_float(simd, sums[row][1])];
         }
+        tile
     }
 }

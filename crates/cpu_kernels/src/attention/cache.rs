@@ -1,19 +1,18 @@
 //! The pages that hold keys and values.
 //!
-//! A page is `[layer][head][keys, values]`. Keys are `[dimension][token]` and values are
-//! `[token][dimension]`, so that in both of attention's products a lane is an output.
+//! A page is `[layer][head][keys, values]`, in 32-bit words. Both parts start with a scale for
+//! each token. Then keys are `[dimension][token]` and values `[token][dimension]`, so that in both
+//! of attention's products a lane is an output. With 16-bit entries, a word holds two neighbouring
+//! dimensions of a key, or one dimension of two neighbouring values.
 
 use std::io;
 
-use half::f16;
-
+use super::entry::Entry;
 use super::{PAGE_TOKENS, Place};
 use crate::Cpu;
 use crate::isa::dispatch;
 use crate::memory::{Arena, Buffer, Scatter};
-use crate::simd::ops::*;
-use crate::simd::{MAX_LANES, Simd, load_or};
-use crate::tile::Stored;
+use crate::simd::{MAX_LANES, Simd};
 
 #[derive(Clone, Copy, Debug)]
 pub struct CacheShape {
@@ -21,13 +20,13 @@ pub struct CacheShape {
     pub query_heads: usize,
     pub kv_heads: usize,
     pub head_dim: usize,
-    /// Whether entries are f16 rather than f32.
-    pub half_precision: bool,
+    /// Whether entries are scaled 16-bit integers rather than f32.
+    pub compact: bool,
 }
 
 impl CacheShape {
     pub fn page_bytes(self) -> usize {
-        self.layers * self.kv_heads * self.head_len() * if self.half_precision { 2 } else { 4 }
+        self.layers * self.kv_heads * self.head_words() * 4
     }
 
     /// The length of one token's `[queries | keys | values]`.
@@ -35,29 +34,34 @@ impl CacheShape {
         (self.query_heads + 2 * self.kv_heads) * self.head_dim
     }
 
-    /// Values are padded to whole tiles.
-    pub(super) fn value_stride(self) -> usize {
+    /// A head's size, rounded up to whole tiles.
+    pub(super) fn padded_dim(self) -> usize {
         self.head_dim.next_multiple_of(2 * MAX_LANES)
     }
 
-    pub(super) fn keys_len(self) -> usize {
-        self.head_dim * PAGE_TOKENS
+    /// The words that hold `entries` entries.
+    pub(super) fn words(self, entries: usize) -> usize {
+        if self.compact { entries.div_ceil(2) } else { entries }
     }
 
-    /// The entries of one head in one layer of one page.
-    pub(super) fn head_len(self) -> usize {
-        self.keys_len() + PAGE_TOKENS * self.value_stride()
+    pub(super) fn key_words(self) -> usize {
+        PAGE_TOKENS + self.words(self.head_dim) * PAGE_TOKENS
+    }
+
+    /// The words of one head in one layer of one page.
+    pub(super) fn head_words(self) -> usize {
+        self.key_words() + PAGE_TOKENS + self.words(PAGE_TOKENS) * self.padded_dim()
     }
 
     pub(super) fn head_start(self, page: u32, layer: usize, head: usize) -> usize {
-        ((page as usize * self.layers + layer) * self.kv_heads + head) * self.head_len()
+        ((page as usize * self.layers + layer) * self.kv_heads + head) * self.head_words()
     }
 }
 
 /// Keys and values for a fixed number of pages. A page takes memory once it is first written.
 ///
-/// Every entry is finite. Masking multiplies stale entries by zero, so a NaN left in a page by
-/// one request would otherwise reach the next.
+/// Everything in it is finite. Masking multiplies stale entries by zero, so a NaN left in a page
+/// by one request would otherwise reach the next.
 pub struct KvCache {
     pub(super) shape: CacheShape,
     pub(super) pages: Buffer,
@@ -75,78 +79,54 @@ impl KvCache {
 
     /// Stores the keys and values from each token's `[queries | keys | values]` at its place.
     pub fn store(&mut self, cpu: &Cpu, layer: usize, places: &[Place], qkv: &[f32]) {
-        assert!(layer < self.shape.layers && qkv.len() == places.len() * self.shape.qkv_len());
-        if self.shape.half_precision {
-            self.store_as::<f16>(cpu, layer, places, qkv);
-        } else {
-            self.store_as::<f32>(cpu, layer, places, qkv);
-        }
-    }
-
-    fn store_as<T: Entry>(&mut self, cpu: &Cpu, layer: usize, places: &[Place], qkv: &[f32]) {
         let shape = self.shape;
-        let entries = Scatter::new(bytemuck::cast_slice_mut::<u8, T>(&mut self.pages));
+        assert!(layer < shape.layers && qkv.len() == places.len() * shape.qkv_len());
+        let words = Scatter::new(bytemuck::cast_slice_mut::<u8, i32>(&mut self.pages));
         cpu.pool.for_each(shape.kv_heads, |head| {
+            let scratch = &mut vec![0; shape.padded_dim()];
             for (place, row) in places.iter().zip(qkv.chunks(shape.qkv_len())) {
                 let part = |index: usize| &row[index * shape.head_dim..][..shape.head_dim];
                 let key = part(shape.query_heads + head);
                 let value = part(shape.query_heads + shape.kv_heads + head);
                 let page = place.pages[place.position / PAGE_TOKENS];
-                let start = entries.at(shape.head_start(page, layer, head), shape.head_len());
-                // SAFETY: each head's entries are written by one thread.
-                let block = unsafe { std::slice::from_raw_parts_mut(start, shape.head_len()) };
-                let (keys, values) = block.split_at_mut(shape.keys_len());
-                let slot = place.position % PAGE_TOKENS;
-                dispatch!(cpu.isa, |simd| {
-                    write_entries(simd, key, &mut keys[slot..], PAGE_TOKENS);
-                    write_entries(simd, value, &mut values[slot * shape.value_stride()..], 1);
+                let start = words.at(shape.head_start(page, layer, head), shape.head_words());
+                // SAFETY: each head's words are written by one thread.
+                let block = unsafe { std::slice::from_raw_parts_mut(start, shape.head_words()) };
+                let slot = Slot { shape, block, token: place.position % PAGE_TOKENS };
+                dispatch!(cpu.isa, |simd| match shape.compact {
+                    true => slot.write::<_, i16>(simd, key, value, scratch),
+                    false => slot.write::<_, f32>(simd, key, value, scratch),
                 });
             }
         });
     }
 }
 
-/// Writes `values` to every `stride`-th entry of `out`, saturated, with zero for NaN.
-#[inline(always)]
-fn write_entries<S: Simd, T: Entry>(simd: S, values: &[f32], out: &mut [T], stride: usize) {
-    let f = simd.f32();
-    for (index, chunk) in values.chunks(S::LANES).enumerate() {
-        let x = load_or(simd, chunk, 0.0);
-        let x = f.clamp(f.select(x, f.zero(), f.eq(x, x)), f.splat(-T::MAX), f.splat(T::MAX));
-        let entries = T::narrow(simd, x);
-        for lane in 0..chunk.len() {
-            out[(index * S::LANES + lane) * stride] = entries[lane];
-        }
-    }
+/// One token's place in the words of one head.
+struct Slot<'a> {
+    shape: CacheShape,
+    block: &'a mut [i32],
+    token: usize,
 }
 
-trait Entry: Stored {
-    const MAX: f32;
-
-    fn narrow<S: Simd>(simd: S, x: S::F32) -> [Self; MAX_LANES];
-}
-
-impl Entry for f32 {
-    const MAX: f32 = f32::MAX;
-
+impl Slot<'_> {
     #[inline(always)]
-    fn narrow<S: Simd>(simd: S, x: S::F32) -> [f32; MAX_LANES] {
-        let mut entries = [0.0; MAX_LANES];
-        simd.f32().store(x, &mut entries);
-        entries
-    }
-}
+    fn write<S: Simd, E: Entry>(self, simd: S, key: &[f32], value: &[f32], scratch: &mut [i32]) {
+        let Self { shape, block, token } = self;
+        let (keys, values) = block.split_at_mut(shape.key_words());
+        let finite = |scale: f32| if scale.is_finite() { scale.to_bits() as i32 } else { 0 };
 
-impl Entry for f16 {
-    const MAX: f32 = f16::MAX.to_f32_const();
-
-    #[inline(always)]
-    fn narrow<S: Simd>(simd: S, x: S::F32) -> [f16; MAX_LANES] {
-        let halves = simd.f32().narrow_saturate(x, x).to_array();
-        let mut entries = [f16::ZERO; MAX_LANES];
-        for lane in 0..S::LANES {
-            entries[lane] = f16::from_bits(halves[lane].to_bits());
+        keys[token] = finite(E::encode(simd, key, bytemuck::cast_slice_mut(scratch)));
+        for (line, &word) in keys[PAGE_TOKENS..].chunks_exact_mut(PAGE_TOKENS).zip(&*scratch) {
+            line[token] = word;
         }
-        entries
+
+        let entries: &mut [E] = bytemuck::cast_slice_mut(scratch);
+        values[token] = finite(E::encode(simd, value, entries));
+        let line = &mut values[PAGE_TOKENS + token / E::PER_WORD * shape.padded_dim()..];
+        let words = bytemuck::cast_slice_mut::<i32, E>(line).chunks_exact_mut(E::PER_WORD);
+        for (word, &entry) in words.zip(&entries[..shape.head_dim]) {
+            word[token % E::PER_WORD] = entry;
+        }
     }
 }

@@ -6,6 +6,7 @@
 
 mod attend;
 mod cache;
+mod entry;
 mod plan;
 
 pub use cache::{CacheShape, KvCache};

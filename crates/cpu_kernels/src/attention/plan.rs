@@ -28,11 +28,21 @@ pub(super) struct Block {
 
 pub(super) struct Visit {
     pub page: u32,
-    pub column: usize,
+    /// Its place among the pages that the block spans.
+    pub index: usize,
     /// How many of the page's tokens the furthest visitor sees.
     pub depth: usize,
-    /// The visitors, as tiles of the block's queries: each token has `group` of them.
-    pub tiles: Vec<Range<usize>>,
+    /// The visitors, among the block's queries: each token has `group` of them.
+    pub queries: Range<usize>,
+    /// Where each tile of visitors starts, and where the last ends.
+    tile_edges: Vec<usize>,
+}
+
+impl Visit {
+    #[inline(always)]
+    pub fn tiles(&self) -> impl Iterator<Item = Range<usize>> {
+        self.tile_edges.windows(2).map(|edges| edges[0]..edges[1])
+    }
 }
 
 impl AttentionPlan {
@@ -68,12 +78,17 @@ impl Block {
             for run in places.chunk_by(|a, b| page_of(a) == page_of(b)) {
                 if let Some(page) = page_of(&run[0]) {
                     let furthest = run.iter().map(|place| place.position).max().unwrap_or(start);
-                    let tiles = EvenSplit::new(run.len() * group, FLOAT_ROWS).ranges();
+                    let queries = first_query..first_query + run.len() * group;
+                    let tiles = EvenSplit::new(queries.len(), FLOAT_ROWS).ranges();
                     visits.push(Visit {
                         page,
-                        column: start - origin,
+                        index: index - first_page,
                         depth: PAGE_TOKENS.min(furthest + 1 - start),
-                        tiles: tiles.map(|t| t.start + first_query..t.end + first_query).collect(),
+                        tile_edges: tiles
+                            .map(|tile| first_query + tile.start)
+                            .chain([queries.end])
+                            .collect(),
+                        queries,
                     });
                 }
                 first_query += run.len() * group;

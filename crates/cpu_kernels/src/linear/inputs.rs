@@ -18,6 +18,8 @@ pub(super) struct InputGroup<const GROUP: usize> {
     pub scale: f32,
     /// Starts the integer sum, and so cancels the bias that the weights' codes are stored with.
     pub correction: i32,
+    /// The same for a byte of two 4-bit codes, whose bias is 16 + 1 times as large.
+    pub packed_correction: i32,
     /// The sum of the group's values, which is what a weight offset multiplies.
     pub sum: f32,
 }
@@ -77,5 +79,6 @@ fn quantize_inputs<S: Simd, const GROUP: usize>(
     let (codes, code_sum) = to_codes::<S, GROUP>(simd, &group, step, BYTE_LIMITS);
     let scale = if rotated { step / GROUP as f32 } else { step };
     let correction = code_sum.wrapping_mul(-format.bias(simd));
-    InputGroup { codes, scale, correction, sum: scale * code_sum as f32 }
+    let packed_correction = correction.wrapping_mul(17);
+    InputGroup { codes, scale, correction, packed_correction, sum: scale * code_sum as f32 }
 }

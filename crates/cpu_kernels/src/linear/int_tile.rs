@@ -3,10 +3,11 @@
 use half::f16;
 
 use super::CodeFormat;
+use super::float_tile::Stored;
 use super::inputs::InputGroup;
 use crate::simd::Simd;
 use crate::simd::ops::*;
-use crate::tile::{Prefetcher, Stored, Tile};
+use crate::tile::{Prefetcher, Tile, load_words};
 
 /// Words of codes per turn of the inner loop: few enough for the compiler to unroll.
 const STRIPE: usize = 4;
@@ -26,6 +27,7 @@ pub(super) fn int_tile<S: Simd, const BITS: usize, const GROUP: usize, const ROW
     upcoming: (*const u8, usize),
 ) -> Tile<S, ROWS> {
     let (f, i) = (simd.f32(), simd.i32());
+    let packed_bytes = BITS == 4 && takes_packed_bytes::<S>();
     let stripes = GROUP * BITS / 32 / STRIPE;
     let header_bytes = format.header_bytes() * S::WIDTH;
     let block_bytes = header_bytes + GROUP * BITS / 8 * S::WIDTH;
@@ -38,7 +40,11 @@ pub(super) fn int_tile<S: Simd, const BITS: usize, const GROUP: usize, const ROW
         let mut sums = [[i.zero(); 2]; ROWS];
         if BITS == 4 || S::BYTE_BIAS != 0 {
             for row in 0..ROWS {
-                sums[row] = [i.splat(group[row].correction); 2];
+                let InputGroup { correction, packed_correction, .. } = group[row];
+                sums[row] = [
+                    i.splat(correction),
+                    i.splat(if packed_bytes { packed_correction } else { correction }),
+                ];
             }
         }
         // SAFETY: the assertion above puts a whole block at `block` for each group.
@@ -51,7 +57,11 @@ pub(super) fn int_tile<S: Simd, const BITS: usize, const GROUP: usize, const ROW
                     _ => add_bytes(simd, sums, words, group, stripe),
                 };
             }
-            let scales = load_header(simd, format, block, 0);
+            let mut scales = load_header(simd, format, block, 0);
+            if packed_bytes {
+                scales[1] = f.mul(scales[1], f.splat(1.0 / 16.0));
+                sums.iter_mut().for_each(|[lower, both]| *both = i.sub(*both, *lower));
+            }
             for row in 0..ROWS {
                 for half in 0..2 {
                     let scale = f.mul(scales[half], f.splat(group[row].scale));
@@ -116,7 +126,7 @@ unsafe fn add_bytes<S: Simd, const GROUP: usize, const ROWS: usize>(
     for step in 0..STRIPE {
         let word = stripe * STRIPE + step;
         // SAFETY: the caller's promise.
-        let weights = unsafe { load_words(simd, words, word) };
+        let weights = unsafe { load_words(simd, words.add(word * S::WIDTH)) };
         for row in 0..ROWS {
             let inputs = broadcast(simd, &group[row], word);
             for half in 0..2 {
@@ -125,6 +135,12 @@ unsafe fn add_bytes<S: Simd, const GROUP: usize, const ROWS: usize>(
         }
     }
     sums
+}
+
+/// Where the dot product takes whole unsigned bytes, the upper nibbles need no unpacking: their
+/// sum is that of the bytes less that of the lower nibbles, which `int_tile` works out per group.
+const fn takes_packed_bytes<S: Simd>() -> bool {
+    S::BYTE_BIAS != 0
 }
 
 /// # Safety
@@ -140,20 +156,24 @@ unsafe fn add_nibbles<S: Simd, const GROUP: usize, const ROWS: usize>(
     let i = simd.i32();
     let low_nibbles = i.splat(0x0f0f_0f0f);
     let mut partial = if S::NARROW_SUMS { [[i.zero(); 2]; ROWS] } else { sums };
-    for step in 0..STRIPE {
-        let word = stripe * STRIPE + step;
-        // SAFETY: the caller's promise.
-        let mut packed = unsafe { load_words(simd, words, word) };
-        for nibble in 0..2 {
-            let weights = [i.and(packed[0], low_nibbles), i.and(packed[1], low_nibbles)];
+    for quarter in 0..2 {
+        for step in 0..STRIPE {
+            let word = (2 * stripe + quarter) * STRIPE + step;
+            // SAFETY: the caller's promise.
+            let packed = unsafe { i.load_ptr(words.add(word * S::LANES)) };
+            let upper = if takes_packed_bytes::<S>() {
+                packed
+            } else {
+                i.and(i.shift_right::<4>(packed), low_nibbles)
+            };
+            let weights = [i.and(packed, low_nibbles), upper];
             for row in 0..ROWS {
-                let inputs = broadcast(simd, &group[row], 2 * word + nibble);
+                let inputs = broadcast(simd, &group[row], word);
                 for half in 0..2 {
                     partial[row][half] =
                         simd.dot_nibbles(partial[row][half], weights[half], inputs);
                 }
             }
-            packed = [i.shift_right::<4>(packed[0]), i.shift_right::<4>(packed[1])];
         }
     }
     if S::NARROW_SUMS {
@@ -164,15 +184,4 @@ unsafe fn add_nibbles<S: Simd, const GROUP: usize, const ROWS: usize>(
         }
     }
     partial
-}
-
-/// # Safety
-/// `words` must hold at least `(word + 1) × S::WIDTH` values.
-#[inline(always)]
-unsafe fn load_words<S: Simd>(simd: S, words: *const i32, word: usize) -> [S::I32; 2] {
-    // SAFETY: the caller's promise.
-    unsafe {
-        let first = words.add(word * S::WIDTH);
-        [simd.i32().load_ptr(first), simd.i32().load_ptr(first.add(S::LANES))]
-    }
 }

@@ -3,7 +3,8 @@
 //! A float panel is `[input][output]`. A coded panel is a run of groups, each of them
 //! `[scale per output] [offset per output, if any] [codes]`. The codes are 32-bit words in
 //! `[word][output]` order. A word holds one output's codes for four consecutive inputs, a byte
-//! each; at 4 bits the upper halves of those bytes hold the next four.
+//! each. At 4 bits there are half as many words: the second half of the panel's outputs live in
+//! the upper nibbles of the first half's.
 
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};

@@ -3,6 +3,7 @@
 //! A matrix is packed into *panels* of two vectors' worth of outputs, each laid out in the order
 //! in which a tile reads it. A product streams every panel past all the rows of the batch once.
 
+mod float_tile;
 mod inputs;
 mod int_tile;
 mod layout;

@@ -57,8 +57,14 @@ impl CodedRow {
     /// Writes the weights that the codes stand for.
     pub fn to_floats(&self, weights: &mut [f32]) {
         let group = self.codes.len() / self.scales.len();
-        for (index, (weight, &code)) in weights.iter_mut().zip(&self.codes).enumerate() {
-            *weight = self.scales[index / group] * f32::from(code) + self.offsets[index / group];
+        for (index, (weights, codes)) in
+            weights.chunks_mut(group).zip(self.codes.chunks(group)).enumerate()
+        {
+            let (scale, offset) = (self.scales[index], self.offsets[index]);
+            weights
+                .iter_mut()
+                .zip(codes)
+                .for_each(|(weight, &code)| *weight = scale * f32::from(code) + offset);
         }
     }
 }
@@ -192,27 +198,36 @@ impl Slot {
         dispatch!(isa, |simd| on(simd, layout, output))
     }
 
+    /// Its first word in a group, the distance between its words, and its shift within a byte.
+    fn words(self, format: CodeFormat) -> (usize, usize, usize) {
+        let stride = self.width * format.bits / 8;
+        (self.lane % stride, stride, self.lane / stride * 4)
+    }
+
+    /// The panel must start as zeros, since two outputs may share a byte.
     fn write(self, format: CodeFormat, row: &CodedRow, panel: &mut [u8]) {
-        let biased = |code: i8| (code as u8).wrapping_add(self.code_bias);
+        let (first, stride, shift) = self.words(format);
+        let biased: Vec<u8> = row
+            .codes
+            .iter()
+            .map(|&code| (code as u8).wrapping_add(self.code_bias) << shift)
+            .collect();
         let blocks = panel.chunks_exact_mut(format.group_bytes() * self.width);
-        for (index, (block, codes)) in blocks.zip(row.codes.chunks(format.group)).enumerate() {
+        for (index, (block, codes)) in blocks.zip(biased.chunks(format.group)).enumerate() {
             let (header, words) = block.split_at_mut(format.header_bytes() * self.width);
             format.scale_type().write(header, self.lane, row.scales[index]);
             if format.has_offsets {
                 format.scale_type().write(header, self.width + self.lane, row.offsets[index]);
             }
-            let words = words.as_chunks_mut::<4>().0[self.lane..].iter_mut().step_by(self.width);
-            if format.bits == 8 {
-                words.zip(codes.as_chunks().0).for_each(|(word, four)| *word = four.map(biased));
-            } else {
-                for (word, eight) in words.zip(codes.as_chunks::<8>().0) {
-                    *word = std::array::from_fn(|i| biased(eight[i]) | biased(eight[i + 4]) << 4);
-                }
+            let words: &mut [u32] = bytemuck::cast_slice_mut(words);
+            for (word, &four) in codes.as_chunks().0.iter().enumerate() {
+                words[first + word * stride] |= u32::from_ne_bytes(four);
             }
         }
     }
 
     fn read(self, format: CodeFormat, inputs: usize, panel: &[u8]) -> CodedRow {
+        let ((first, stride, shift), mask) = (self.words(format), u8::MAX >> (8 - format.bits));
         let mut row = CodedRow::new(format, inputs);
         let blocks = panel.chunks_exact(format.group_bytes() * self.width);
         for (index, (block, codes)) in blocks.zip(row.codes.chunks_mut(format.group)).enumerate() {
@@ -221,12 +236,9 @@ impl Slot {
             if format.has_offsets {
                 row.offsets[index] = format.scale_type().read(header, self.width + self.lane);
             }
-            let words = words.as_chunks::<4>().0[self.lane..].iter().step_by(self.width);
-            for (word, codes) in words.zip(codes.chunks_mut(32 / format.bits)) {
-                for (i, code) in codes.iter_mut().enumerate() {
-                    let stored = word[i % 4] >> (i / 4 * 4) & u8::MAX >> (8 - format.bits);
-                    *code = stored.wrapping_sub(self.code_bias) as i8;
-                }
+            let words = words.as_chunks::<4>().0[first..].iter().step_by(stride);
+            for (word, four) in words.zip(codes.as_chunks_mut().0) {
+                *four = word.map(|byte| (byte >> shift & mask).wrapping_sub(self.code_bias) as i8);
             }
         }
         row

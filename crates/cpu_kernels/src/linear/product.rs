@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use half::{bf16, f16};
 
+use super::float_tile::{Stored, float_tile};
 use super::inputs::CodedInputs;
 use super::int_tile::int_tile;
 use super::{CodeFormat, FloatType, Layout, Matrix};
@@ -12,9 +13,7 @@ use crate::isa::dispatch;
 use crate::memory::{Scatter, filled_vec};
 use crate::simd::ops::*;
 use crate::simd::{Simd, load_or};
-use crate::tile::{
-    EvenSplit, FLOAT_ROWS, Operands, Stored, Tile, add_float_product, with_const, with_rows,
-};
+use crate::tile::{EvenSplit, FLOAT_ROWS, Tile, with_const, with_rows};
 
 /// Rows meet the panels in blocks of about this size, so that they stay in a core's L2 cache.
 const BLOCK_BYTES: usize = 256 << 10;
@@ -81,31 +80,14 @@ impl Product<'_> {
         let depth = self.matrix.inputs;
         let tiles = EvenSplit::new(self.rows, FLOAT_ROWS);
         self.for_each_tile(tiles, FLOAT_ROWS * depth * 4, |job| {
-            let operands = Operands::<T> {
-                left: self.input[job.rows.start * depth..job.rows.end * depth].as_ptr(),
-                left_strides: (depth, 1),
-                right: job.panel.as_ptr().cast(),
-                right_stride: self.matrix.width,
-                depth,
-                upcoming: job.panel.as_ptr_range().end.cast(),
-            };
+            let inputs = &self.input[job.rows.start * depth..job.rows.end * depth];
+            let panel = bytemuck::cast_slice::<u8, T>(job.panel);
             with_rows!(ROWS = job.rows.len(), {
-                dispatch!(self.matrix.isa, |simd| self
-                    .float_tile::<_, T, ROWS>(simd, job, operands))
+                dispatch!(self.matrix.isa, |simd| {
+                    self.store(simd, job, float_tile::<_, T, ROWS>(simd, panel, inputs))
+                })
             })
         });
-    }
-
-    #[inline(always)]
-    fn float_tile<S: Simd, T: Stored, const ROWS: usize>(
-        &self,
-        simd: S,
-        job: &TileJob,
-        operands: Operands<T>,
-    ) {
-        // SAFETY: `of_floats` gives `ROWS` whole input rows and a whole panel, packed for `S`.
-        let tile = unsafe { add_float_product(simd, [[simd.f32().zero(); 2]; ROWS], operands) };
-        self.store(simd, job, tile);
     }
 
     fn of_codes<const BITS: usize, const GROUP: usize>(&self, format: CodeFormat, rotated: bool) {

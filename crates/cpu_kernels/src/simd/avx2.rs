@@ -58,6 +58,12 @@ impl Simd for Avx2Isa {
     }
 
     #[inline(always)]
+    fn dot_pairs(self, sums: Self::I32, left: Self::I32, right: Self::I32) -> Self::I32 {
+        // SAFETY: `self` proves AVX2.
+        unsafe { pin(_mm256_add_epi32(sums.0, _mm256_madd_epi16(left.0, right.0))) }.into()
+    }
+
+    #[inline(always)]
     fn swap_lanes(self, x: Self::F32, distance: usize) -> Self::F32 {
         // SAFETY: `self` proves AVX.
         unsafe {

@@ -1,10 +1,28 @@
 //! AVX-512 with VNNI: 32 registers of 16 lanes, and a dot product of bytes in one instruction.
 
+use std::arch::asm;
 use std::arch::x86_64::*;
 
 use rten_simd::isa::Avx512Isa;
 
 use super::Simd;
+
+/// Written as assembly because the compiler splits the intrinsic into a multiply and an add.
+#[inline]
+#[target_feature(enable = "avx512f,avx512vnni")]
+fn dpwssd(mut sums: __m512i, left: __m512i, right: __m512i) -> __m512i {
+    // SAFETY: the instruction touches only these registers.
+    unsafe {
+        asm!(
+            "vpdpwssd {}, {}, {}",
+            inout(zmm_reg) sums,
+            in(zmm_reg) left,
+            in(zmm_reg) right,
+            options(pure, nomem, nostack, preserves_flags),
+        );
+    }
+    sums
+}
 
 impl Simd for Avx512Isa {
     const INT_ROWS: usize = 6;
@@ -24,6 +42,12 @@ impl Simd for Avx512Isa {
     fn dot_bytes(self, sums: Self::I32, weights: Self::I32, inputs: Self::I32) -> Self::I32 {
         // SAFETY: `Isa::available` detected VNNI.
         unsafe { _mm512_dpbusd_epi32(sums.0, weights.0, inputs.0) }.into()
+    }
+
+    #[inline(always)]
+    fn dot_pairs(self, sums: Self::I32, left: Self::I32, right: Self::I32) -> Self::I32 {
+        // SAFETY: `Isa::available` detected VNNI.
+        unsafe { dpwssd(sums.0, left.0, right.0) }.into()
     }
 
     #[inline(always)]

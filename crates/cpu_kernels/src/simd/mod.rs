@@ -47,6 +47,9 @@ pub(crate) trait Simd: rten_simd::Isa {
         sums
     }
 
+    /// Adds to each lane the dot product of its two 16-bit halves in `left` and in `right`.
+    fn dot_pairs(self, sums: Self::I32, left: Self::I32, right: Self::I32) -> Self::I32;
+
     /// Exchanges each lane `i` with lane `i ^ distance`, for a power of two below `LANES`.
     #[inline(always)]
     fn swap_lanes(self, x: Self::F32, distance: usize) -> Self::F32 {

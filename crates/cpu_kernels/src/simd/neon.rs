@@ -1,6 +1,6 @@
 //! NEON with the dot-product extension: 32 registers of 4 lanes.
 
-use std::arch::aarch64::int32x4_t;
+use std::arch::aarch64::*;
 use std::arch::asm;
 
 use rten_simd::isa::ArmNeonIsa;
@@ -41,6 +41,15 @@ impl Simd for ArmNeonIsa {
     fn dot_bytes(self, sums: int32x4_t, weights: int32x4_t, inputs: int32x4_t) -> int32x4_t {
         // SAFETY: `Isa::available` detected the extension.
         unsafe { sdot(sums, weights, inputs) }
+    }
+
+    #[inline(always)]
+    fn dot_pairs(self, sums: Self::I32, left: Self::I32, right: Self::I32) -> Self::I32 {
+        // SAFETY: every AArch64 CPU has NEON.
+        unsafe {
+            let low = vmlal_s16(sums, vmovn_s32(left), vmovn_s32(right));
+            vmlal_s16(low, vshrn_n_s32::<16>(left), vshrn_n_s32::<16>(right))
+        }
     }
 
     #[inline(always)]

@@ -23,4 +23,16 @@ impl Simd for GenericIsa {
         }
         self.i32().load(&sums)
     }
+
+    #[inline(always)]
+    fn dot_pairs(self, sums: Self::I32, left: Self::I32, right: Self::I32) -> Self::I32 {
+        let left = left.reinterpret_cast::<Self::I16>().to_array();
+        let right = right.reinterpret_cast::<Self::I16>().to_array();
+        let mut sums = sums.to_array();
+        for half in 0..left.len() {
+            sums[half / 2] =
+                sums[half / 2].wrapping_add(i32::from(left[half]) * i32::from(right[half]));
+        }
+        self.i32().load(&sums)
+    }
 }

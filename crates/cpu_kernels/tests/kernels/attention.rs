@@ -6,8 +6,8 @@ use crate::{assert_close, cpus, random, tensor, values};
 const SCALE: f32 = 0.4;
 const LAYER: usize = 1;
 
-fn shape(query_heads: usize, kv_heads: usize, head_dim: usize, half_precision: bool) -> CacheShape {
-    CacheShape { layers: 2, query_heads, kv_heads, head_dim, half_precision }
+fn shape(query_heads: usize, kv_heads: usize, head_dim: usize, compact: bool) -> CacheShape {
+    CacheShape { layers: 2, query_heads, kv_heads, head_dim, compact }
 }
 
 fn row_len(shape: CacheShape) -> usize {
@@ -50,9 +50,9 @@ fn candle_attention(shape: CacheShape, qkv: &[f32], window: Option<usize>) -> Re
 #[test]
 fn attention_matches_candle_on_scattered_pages() {
     for (query_heads, kv_heads, head_dim) in [(6, 2, 64), (3, 3, 10), (7, 1, 40)] {
-        for (half_precision, tolerance) in [(false, 1e-5), (true, 1e-3)] {
+        for (compact, tolerance) in [(false, 1e-5), (true, 1e-3)] {
             for window in [None, Some(1), Some(8), Some(40)] {
-                let shape = shape(query_heads, kv_heads, head_dim, half_precision);
+                let shape = shape(query_heads, kv_heads, head_dim, compact);
                 let qkv = random(1, 75 * row_len(shape));
                 let expected = candle_attention(shape, &qkv, window).unwrap();
                 for cpu in cpus(2) {
@@ -104,10 +104,10 @@ fn huge_and_nan_entries_leave_the_cache_finite() {
         let cache = &mut KvCache::new(shape, 1).unwrap();
         let poison = vec![f32::NAN; 32 * row_len(shape)];
         cache.store(&cpu, LAYER, &places(&[0], 0..32), &poison);
-        // Scores of 64 × 100 × 100 overflow f16, and so does the value.
+        // Scores of 64 × 100 × 100 would overflow f16, and so would the value.
         let row = [[100.0; 64], [100.0; 64], [70_000.0; 64]].concat();
         let output =
             store_and_attend(&cpu, (cache, shape), &places(&[0], 0..2), &row.repeat(2), None);
-        assert_eq!(output, [65_504.0; 128]);
+        assert_close(&cpu, &output, &[70_000.0; 128], 1e-3);
     }
 }

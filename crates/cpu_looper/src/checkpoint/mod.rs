@@ -9,6 +9,8 @@ mod names;
 mod packing;
 mod rope;
 mod tensor;
+#[cfg(test)]
+mod tests;
 
 use std::cell::RefCell;
 use std::collections::{BTreeSet, HashMap};

@@ -42,7 +42,7 @@ impl Decoder {
                 query_heads: kv_heads * (spec.query_heads / spec.kv_heads),
                 kv_heads,
                 head_dim: spec.head_dim,
-                half_precision: quantization != Quantization::None,
+                compact: quantization != Quantization::None,
             },
             weight_bytes: loader.arena.allocated_bytes(),
             hidden_size: spec.hidden_size,

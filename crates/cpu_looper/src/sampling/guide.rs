@@ -39,15 +39,24 @@ impl Grammar {
                     return Err("a JSON schema must be an object".into());
                 };
                 // Given free whitespace, a small model pads until it runs out of tokens.
-                let compact = json!({"whitespace_flexible": false, "item_separator": ", ?", "key_separator": ": ?"});
-                fields.entry("x-guidance").or_insert(compact);
+                let compact = [
+                    ("whitespace_flexible", json!(false)),
+                    ("item_separator", json!(", ?")),
+                    ("key_separator", json!(": ?")),
+                ];
+                if let Value::Object(options) = fields.entry("x-guidance").or_insert(json!({})) {
+                    compact
+                        .into_iter()
+                        .for_each(|(name, value)| _ = options.entry(name).or_insert(value));
+                }
                 TopLevelGrammar::from_json_schema(schema)
             }
             Self::Regex(pattern) => TopLevelGrammar::from_regex(pattern),
             Self::Choice(choices) if choices.is_empty() => return Err("choice is empty".into()),
             Self::Choice(choices) => {
-                let literals: Vec<_> =
-                    choices.iter().map(|choice| json!(choice).to_string()).collect();
+                // Lark's strings are JSON's, except that they forbid a raw DEL.
+                let literal = |choice| json!(choice).to_string().replace('\x7f', r"\u007f");
+                let literals: Vec<_> = choices.iter().map(literal).collect();
                 TopLevelGrammar::from_lark(format!(
                     "start: CHOICE\nCHOICE: {}",
                     literals.join(" | ")

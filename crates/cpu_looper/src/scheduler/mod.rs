@@ -20,9 +20,6 @@ use crate::step::SampleId;
 
 type PageId = u32;
 
-/// Waiting a step for another sequence to compute fewer tokens than this costs more than it saves.
-const WORTH_WAITING_FOR: usize = 4;
-
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Limits {
     pub page_tokens: usize,
@@ -171,12 +168,12 @@ impl Scheduler {
         }
     }
 
-    /// Whether a running sequence is about to compute more of `tokens` than the cache has.
+    /// Whether a running sequence is about to compute more of `tokens` than the cache has. One that
+    /// is only generating does not count: following it would gain a single token per step.
     fn is_being_computed(&self, tokens: &[u32], cached: usize) -> bool {
+        let mut prompts = self.running.values().filter(|other| other.uncomputed() > 1);
         self.limits.reuse_prefixes
-            && self.running.values().filter(|s| s.uncomputed() >= WORTH_WAITING_FOR).any(|other| {
-                common_prefix(tokens, &other.tokens)
-                    >= cached.max(other.computed) + WORTH_WAITING_FOR
-            })
+            && prompts
+                .any(|other| common_prefix(tokens, &other.tokens) > cached.max(other.computed))
     }
 }
