@@ -2,11 +2,14 @@
 
 import re
 
-from scaffold_cpu.scaffolding import extract_answer, extract_answer_from_boxed
+from scaffold_cpu.scaffolding import extract_answer
+from scaffold_cpu.scaffolding.answers import last_filled_box
 
 from .problems import FINAL_ANSWER_MARK
 
 _MARKED_LINE = re.compile(FINAL_ANSWER_MARK + r"+\s*(.*[^\s#].*)")
+_LEAD_IN = re.compile(r"^(?:the )?(?:final )?answer(?: is\b:?|:)", re.IGNORECASE)
+_BOLD = re.compile(r"(?<!\S)\*\*(.+?)\*\*")
 _NUMBER_AND_UNIT = re.compile(r"([-+]?\$?[\d,]*\.?\d+)(?:\s+[A-Za-z]{2}[A-Za-z ]*)?\.?")
 
 
@@ -17,11 +20,12 @@ def stated_answer(text: str, *, marks_answers: bool) -> str:
     when it is followed by a number.
     """
     for line in _MARKED_LINE.findall(text):
-        if number := _NUMBER_AND_UNIT.fullmatch(line.strip()):
+        line = _LEAD_IN.sub("", _BOLD.sub(r"\1", line)).strip()
+        if number := _NUMBER_AND_UNIT.fullmatch(line):
             return number[1]
-        if marks_answers:
-            return str(extract_answer_from_boxed(line) or line).strip()
-    return (extract_answer_from_boxed(text) or "").strip() or extract_answer(text) or ""
+        if marks_answers and line:
+            return last_filled_box(line) or str(line)
+    return last_filled_box(text) or extract_answer(text) or ""
 
 
 def normalised(answer: str) -> str:
