@@ -7,7 +7,7 @@ from typing import Any
 from scaffold_cpu.scaffolding import Controller, GenerationTask, Task, TaskCollection, current_scope
 from scaffold_cpu.scaffolding.seeds import derive_seed
 from scaffold_cpu.scaffolding.task import Prompt, is_open_stream
-from scaffold_cpu.scaffolding.task_collection import observe
+from scaffold_cpu.scaffolding.task_collection import TokenBaseline, observe
 
 
 class Attempt(TaskCollection):
@@ -17,25 +17,24 @@ class Attempt(TaskCollection):
         self.tokens = 0
         self._seed = seed
         self._started: Counter[tuple[int, ...]] = Counter()
-        # By the id of a task in flight: its own seed, and the tokens counted before.
-        self._before: dict[int, tuple[int | None, int]] = {}
+        # By the id of a task in flight: its own seed, and its counts so far.
+        self._before: dict[int, tuple[int | None, TokenBaseline]] = {}
 
     def before_yield(self, tasks: Sequence[Task]) -> None:
         for task in tasks:
-            if not isinstance(task, GenerationTask):
-                continue
-            if is_open_stream(task):
-                self._before[id(task)] = (task.seed, len(task.output_tokens or ()))
-            elif not getattr(task, "end_flag", False):
-                self._before[id(task)] = (task.seed, 0)
-                self._give_seed(task)
+            if isinstance(task, GenerationTask) and not getattr(task, "end_flag", False):
+                self._before[id(task)] = (task.seed, TokenBaseline(task))
+                if not is_open_stream(task):
+                    self._give_seed(task)
 
     def after_yield(self, tasks: Sequence[Task]) -> None:
         for task in tasks:
             if isinstance(task, GenerationTask) and id(task) in self._before:
                 # Undone, or a controller that reuses or copies the task would repeat its sample.
-                task.seed, counted = self._before.pop(id(task))
-                self.tokens += len(task.output_tokens or ()) - counted
+                task.seed, baseline = self._before.pop(id(task))
+                # A server may count its tokens without listing them.
+                listed = task.output_tokens is not None
+                self.tokens += baseline.received if listed else baseline.generated
 
     def _give_seed(self, task: GenerationTask) -> None:
         if task.seed is None:

@@ -75,28 +75,46 @@ def with_task_collection(
     return decorate
 
 
+class TokenBaseline:
+    """A task's counts before a yield, to tell afterwards what that yield added."""
+
+    def __init__(self, task: Task) -> None:
+        self._task = task
+        self._total: int = getattr(task, "generated_tokens", 0)
+        self._tokens = getattr(task, "output_tokens", None)
+        self._length = _output_length(task)
+        self._was_open = is_open_stream(task)
+
+    @property
+    def received(self) -> int:
+        """How many new tokens the output has."""
+        tokens = getattr(self._task, "output_tokens", None)
+        # A stream adds to its output and a reward model leaves it alone. Others replace it.
+        kept = self._was_open or (tokens is not None and tokens is self._tokens)
+        return _output_length(self._task) - (self._length if kept else 0)
+
+    @property
+    def generated(self) -> int:
+        """With those that a cancel threw away, if the worker keeps a total."""
+        total: int = getattr(self._task, "generated_tokens", 0)
+        return total - self._total if total else self.received
+
+
 class GenerationTokenCounter(TaskCollection):
     """Counts generated tokens, whether tasks are fresh, reused, streamed or cancelled."""
 
     def __init__(self) -> None:
         self.generation_token_count = 0
         # By task, because parallel branches interleave their yields.
-        self._baselines: dict[int, tuple[int, int]] = {}
+        self._baselines: dict[int, TokenBaseline] = {}
 
     def before_yield(self, tasks: Sequence[Task]) -> None:
-        for task in tasks:
-            # A stream adds to its output. Any other task has its output replaced.
-            kept = _output_length(task) if is_open_stream(task) else 0
-            self._baselines[id(task)] = (getattr(task, "generated_tokens", 0), kept)
+        self._baselines.update((id(task), TokenBaseline(task)) for task in tasks)
 
     def after_yield(self, tasks: Sequence[Task]) -> None:
-        for task in {id(task): task for task in tasks}.values():
-            total_before, kept = self._baselines.pop(id(task), (0, 0))
-            if total := getattr(task, "generated_tokens", 0):
-                self.generation_token_count += total - total_before
-            else:
-                # This worker keeps no total, so its output has to tell.
-                self.generation_token_count += _output_length(task) - kept
+        for task in tasks:
+            if baseline := self._baselines.pop(id(task), None):
+                self.generation_token_count += baseline.generated
 
 
 class ChatTokenCounter(TaskCollection):
