@@ -7,8 +7,10 @@ from scaffold_cpu.scaffolding import (
     ConfidenceController,
     CpuWorker,
     DynasorController,
+    MajorityVoteController,
     NativeGenerationController,
     NativeRewardController,
+    Strategy,
     chat_prompt,
 )
 from scaffolding.scripted import Characters, ScriptedWorker, answer
@@ -117,3 +119,39 @@ def test_beam_search_finds_a_stop_string_that_spans_two_steps(llm):
     output = beam(llm, ConfidenceController(), "1, 2, 3, 4,", sampling=sampling, **options).outputs
 
     assert (output[0].text, output[0].finish_reason) == (" 5, ", "stop")
+
+
+def test_dynasor_probes_the_chain_of_a_worker_that_reports_no_token_ids():
+    class TextOnly(ScriptedWorker):
+        async def run_task(self, task):
+            status = await super().run_task(task)
+            task.output_tokens = None
+            return status
+
+    worker = TextOnly([CHAIN, "1}"])
+    controller = DynasorController(
+        NativeGenerationController(), Characters(), certainty_threshold=1, chunk_size=4
+    )
+
+    output = answer(controller, worker, "Q").outputs[0]
+
+    assert Characters().decode(worker.seen[1].input_tokens).startswith("Qabcd\n\nSo")
+    assert Characters().decode(output.token_ids) == output.text
+
+
+def test_dynasor_refuses_a_sampler_that_would_give_only_a_first_step():
+    controller = DynasorController(
+        MajorityVoteController(NativeGenerationController(), 2), Characters(), chunk_size=4
+    )
+
+    with pytest.raises(ValueError, match="MajorityVoteController cannot be stepped"):
+        answer(controller, ScriptedWorker([CHAIN, CHAIN]))
+
+
+def test_the_beam_strategy_keeps_to_its_workers_token_limit(tiny_llm):
+    worker = CpuWorker(tiny_llm, sampling_params={"max_tokens": 3})
+    strategy = Strategy("beam", samples=1, sampling_params={"ignore_eos": True})
+
+    output = answer(strategy.build(worker)[0], worker).outputs[0]
+
+    assert (len(output.token_ids), output.finish_reason) == (3, "length")

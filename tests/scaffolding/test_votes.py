@@ -161,3 +161,11 @@ def test_deepconfs_two_rounds_have_different_seeds():
     answer(DeepConfController(NativeGenerationController({"seed": 5}), 4), worker)
 
     assert len({task.seed for task in worker.seen}) == 4
+
+
+@pytest.mark.parametrize("controller_cls", [EarlyVoteController, DeepConfController])
+def test_a_stepped_vote_refuses_a_sampler_that_would_give_only_first_steps(controller_cls):
+    controller = controller_cls(MajorityVoteController(SAMPLE, 2), 2)
+
+    with pytest.raises(ValueError, match="MajorityVoteController cannot be stepped"):
+        answer(controller, ScriptedWorker(lambda task: SLOW + "7"))

@@ -158,10 +158,13 @@ def _dynasor(
 def _beam(
     worker: CpuWorker, *, sampling_params: Settings, samples: int = DEFAULT_SAMPLES
 ) -> Controller:
+    # To the worker each step is a request, so it cannot hold a whole text to its limit.
+    limit = worker.sampling_params.max_tokens
+    defaults = DEFAULT_SAMPLING | ({} if limit is None else {"max_tokens": limit})
     return BeamSearchController(
         ConfidenceController(),
         worker.tokenizer,
-        sampling_params=DEFAULT_SAMPLING | sampling_params,
+        sampling_params=defaults | sampling_params,
         beam_width=max(1, samples // 4),
         samples_per_step=samples,
     )

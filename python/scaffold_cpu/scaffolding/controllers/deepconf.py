@@ -11,7 +11,7 @@ from ..answers import AnswerGroup
 from ..controller import Controller, Steps, require_positive
 from ..forking import fork
 from ..task import GenerationTask, StreamGenerationTask, is_open_stream
-from .streams import as_streams, cancel
+from .streams import as_streams, cancel, require_started
 from .vote import MajorityVoteController
 
 _TOP_LOGPROBS = 20
@@ -71,6 +71,7 @@ class DeepConfController(MajorityVoteController):
     ) -> Steps:
         branches = [[sample] for sample in samples]
         yield fork(self.generation_controller, branches, kwargs=kwargs, first_branch=first_branch)
+        require_started(samples, self.generation_controller)
         while running := [sample for sample in samples if is_open_stream(sample)]:
             # Until it fills a window, a sample may still recover.
             judged = [sample for sample in running if len(sample.logprobs or ()) >= self.window]

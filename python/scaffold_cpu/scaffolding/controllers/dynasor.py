@@ -12,7 +12,7 @@ from ..answers import SameAnswer, extract_answer, extract_answer_from_boxed
 from ..controller import Controller, Steps, require_positive
 from ..sampling import prompt_token_ids
 from ..task import GenerationTask, StreamGenerationTask, adopt_output, is_open_stream
-from .streams import as_streams, cancel
+from .streams import as_streams, cancel, require_started
 
 _PROBE = "\n\nSo the final answer is \\boxed{"
 _PROBE_TOKENS = 20
@@ -51,13 +51,13 @@ class DynasorController(Controller):
         (chain,) = as_streams([copy.deepcopy(tasks)], self.chunk_size)
         prompt_ids = prompt_token_ids(chain, self.tokenizer)
         yield from self.generation_controller.process([chain], **kwargs)
+        require_started([chain], self.generation_controller)
 
         probes: list[str | None] = []
         while is_open_stream(chain):
-            # Ids, not text: tokenised again, the chain might differ and miss the cache.
             probe = GenerationTask(
                 worker_tag=chain.worker_tag,
-                input_tokens=prompt_ids + (chain.output_tokens or []) + self._encode(_PROBE),
+                input_tokens=prompt_ids + self._ids_of(chain) + self._encode(_PROBE),
                 max_tokens=_PROBE_TOKENS,
                 temperature=0.0,
                 stop=["\n"],
@@ -85,11 +85,15 @@ class DynasorController(Controller):
         )
 
     def _conclude(self, chain: StreamGenerationTask, ending: str) -> None:
+        chain.output_tokens = self._ids_of(chain) + self._encode(ending)
         chain.output_str = (chain.output_str or "") + ending
-        chain.output_tokens = (chain.output_tokens or []) + self._encode(ending)
         chain.finish_reason = "stop"
         # The ending was not sampled, so scores that cover every token do not exist.
         chain.logprobs = chain.cumulative_logprob = None
+
+    def _ids_of(self, chain: StreamGenerationTask) -> list[int]:
+        # Text tokenised again might differ and miss the cache, but a server may give only text.
+        return chain.output_tokens or self._encode(chain.output_str or "")
 
     def _encode(self, text: str) -> list[int]:
         return list(self.tokenizer.encode(text, add_special_tokens=False))

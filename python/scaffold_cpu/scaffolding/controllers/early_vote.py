@@ -5,7 +5,7 @@ from typing import Any
 from ..controller import Steps
 from ..forking import fork
 from ..task import StreamGenerationTask, is_open_stream
-from .streams import as_streams, cancel
+from .streams import as_streams, cancel, require_started
 from .vote import MajorityVoteController
 
 # Samples are compared this often. A shorter step cancels sooner and wakes the loop more.
@@ -21,6 +21,7 @@ class EarlyVoteController(MajorityVoteController):
     def _sample(self, candidates: list[list[Any]], kwargs: dict[str, Any]) -> Steps:
         samples = as_streams(candidates, _STEP_TOKENS)
         yield fork(self.generation_controller, [[sample] for sample in samples], kwargs=kwargs)
+        require_started(samples, self.generation_controller)
 
         finished: list[StreamGenerationTask] = []
         while running := [sample for sample in samples if is_open_stream(sample)]:
