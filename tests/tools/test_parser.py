@@ -1,5 +1,6 @@
 """Replies are split into reasoning, content and calls, however they are cut into pieces."""
 
+import json
 import random
 
 import pytest
@@ -61,6 +62,7 @@ def test_a_reply_is_split(format, text, expected, cut):
         '<tool_call>{"name": "other", "arguments": {}}</tool_call>',
         '<tool_call>{"name": "add", "arguments": [1]}</tool_call>',
         '<tool_call>{"name": "add", "arguments": {"a": NaN}}</tool_call>',
+        '<tool_call>{"name": "add", "arguments": "{} and more"}</tool_call>',
         "<tool_call>[]</tool_call>",
         "<tool_call>" + "[" * 3000,
         '{"name": "Ada", "age": 36}',
@@ -71,13 +73,29 @@ def test_what_is_no_call_stays_in_the_content_unchanged(format, text):
     assert parse(text, format) == ("", text, [])
 
 
+@pytest.mark.parametrize("write", [str, json.dumps], ids=["plain", "quoted"])
 @pytest.mark.parametrize(
     "arguments", ['{"a": "</tool_call> é"}', '{"a":1e999,"b":0.10000000000000001}']
 )
-def test_arguments_are_kept_as_written(arguments):
-    text = f'<tool_call>{{"arguments": {arguments}, "name": "add"}}</tool_call>'
+def test_arguments_are_kept_as_written(arguments, write):
+    text = f'<tool_call>{{"arguments": {write(arguments)}, "name": "add"}}</tool_call>'
 
     assert parse(text) == ("", "", [("add", arguments)])
+
+
+def test_each_call_of_a_list_keeps_its_own_arguments():
+    each = ['{"a": 1}', '{"a": true}', '{"a": 1.0}']
+    calls = ", ".join(f'{{"name": "add", "arguments": {arguments}}}' for arguments in each)
+
+    assert parse(f"<tool_call>[{calls}]") == ("", "", [("add", arguments) for arguments in each])
+
+
+def test_arguments_of_any_depth_are_a_call_or_text():
+    for depth in range(800, 1100):
+        arguments = '{"a": ' + "[" * depth + "]" * depth + "}"
+        text = f'<tool_call>{{"name": "add", "arguments": {arguments}}}'
+
+        assert parse([text]) in (("", "", [("add", arguments)]), ("", text, []))
 
 
 def test_without_tools_a_call_is_text():
@@ -92,14 +110,40 @@ def test_only_the_first_call_counts_if_parallel_calls_are_off():
     assert parse(CALL + '<tool_call>{"name": "now"}', parallel=False) == ("", "", [ADD])
 
 
+PARTS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<|python_tag|>", CALL, BODY]
+PARTS += [*' \n<;{}[],:"\\é\0\u2028', "word", "1e999", "NaN", "\\ud83d", '"arguments"']
+QUOTED = json.dumps({"name": "add", "arguments": '{"a": 1, "b": "x"}'})
+
+
+def random_text(rng):
+    return "".join(rng.choices(PARTS, k=rng.randrange(8)))
+
+
+def mutated_reply(rng):
+    body = rng.choice([BODY, BARE, QUOTED, f"[{BODY}, {QUOTED}]"])
+    text = rng.choice([body, f"<think>a</think>So <tool_call>{body}</tool_call>"])
+    for _ in range(rng.randrange(4)):
+        at = rng.randrange(len(text) + 1)
+        text = text[:at] + rng.choice(["", *PARTS]) + text[at + rng.choice([0, 1, 5]) :]
+    return text
+
+
 @pytest.mark.parametrize("format", CallFormat)
-def test_the_outcome_does_not_depend_on_the_cuts(format):
-    rng = random.Random(0)
-    parts = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<|python_tag|>", CALL, BODY]
-    parts += [" ", "\n", "<", ";", "{", '"', "word"]
+@pytest.mark.parametrize("draw", [random_text, mutated_reply])
+def test_any_text_in_any_pieces_gives_the_same_well_formed_reply(format, draw):
+    rng, calls_seen = random.Random(0), 0
     for _ in range(1500):
-        text = "".join(rng.choices(parts, k=rng.randrange(8)))
+        text = draw(rng)
         cuts = [0, *sorted(rng.choices(range(len(text) + 1), k=6)), len(text)]
         pieces = [text[start:end] for start, end in zip(cuts, cuts[1:], strict=False)]
 
-        assert parse(pieces, format) == parse([text], format) == parse(text, format), text
+        reasoning, content, calls = outcome = parse([text], format)
+
+        assert parse(pieces, format) == parse(text, format) == outcome, text
+        for name, arguments in calls:
+            assert name in ("add", "now"), text
+            assert isinstance(json.loads(arguments.encode(), parse_constant=pytest.fail), dict)
+        if not calls and not text.lstrip().startswith("<think>"):
+            assert (reasoning, content) == ("", text)
+        calls_seen += len(calls)
+    assert calls_seen > 50

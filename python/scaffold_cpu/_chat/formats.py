@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any, NoReturn
@@ -79,20 +80,22 @@ def _as_call(value: Any, source: str, tool_names: Collection[str]) -> ToolCall |
         return None
     # Models mix up the two keys, and some quote the object as OpenAI's protocol does.
     arguments = value.get("arguments", value.get("parameters", {}))
-    if isinstance(arguments, str):
-        arguments, _ = _read_json(arguments, 0)
-    if name not in tool_names or not isinstance(arguments, dict):
+    text = arguments.strip() if isinstance(arguments, str) else _as_written(arguments, source)
+    parsed, end = _read_json(text, 0)
+    if name not in tool_names or not isinstance(parsed, dict) or end != len(text):
         return None
-    return ToolCall(function=FunctionCall(name, _as_written(arguments, source)))
+    return ToolCall(function=FunctionCall(name, text))
 
 
-def _as_written(arguments: dict[str, Any], source: str) -> str:
-    # Writing the object out again would round its numbers.
+def _as_written(arguments: object, source: str) -> str:
+    """The part of `source` that gave `arguments`. Writing them out again would round numbers."""
     for key in re.finditer(r'"(arguments|parameters)"\s*:\s*', source):
         value, end = _read_json(source, key.end())
-        if value == arguments:
-            return source[key.end() : end]
-    return json.dumps(arguments, ensure_ascii=False)
+        # To `==`, the values 1, 1.0 and true are all the same.
+        with suppress(RecursionError):
+            if repr(value) == repr(arguments):
+                return source[key.end() : end]
+    return "{}" if arguments == {} else ""
 
 
 def _refuse_constant(name: str) -> NoReturn:
