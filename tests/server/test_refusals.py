@@ -50,6 +50,8 @@ def refusal(server, path, body=None, headers=None):
         (CHAT, {"messages": [{"content": "Hi"}]}, "role"),
         (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "text"),
         (CHAT, {"messages": [{"role": "assistant", "tool_calls": [1]}]}, "tool_calls"),
+        (CHAT, {"messages": [{"role": "usr", "content": "Hi"}]}, "'usr'"),
+        (CHAT, {"chat_template_kwargs": {"messages": []}}, "cannot set messages"),
         (CHAT, {"top_logprobs": 2}, "top_logprobs"),
         (CHAT, {"response_format": {"type": "json_schema"}}, "response_format"),
         (CHAT, {"tool_choice": "required"}, "no tools"),
@@ -61,6 +63,13 @@ def test_a_bad_field_is_a_400_that_names_it(tiny_server, path, fields, cause):
 
     assert status == 400
     assert cause in message
+
+
+def test_a_token_outside_the_vocabulary_is_not_detokenized_to_nothing(tiny_server):
+    status, message = refusal(tiny_server, "/detokenize", {"tokens": [5, 99999]})
+
+    assert status == 400
+    assert "99999" in message
 
 
 @pytest.mark.parametrize(

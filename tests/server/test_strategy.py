@@ -45,6 +45,15 @@ def test_a_request_overrides_the_command_line(voter):
     assert chat(voter, max_tokens=2, **endless).usage.completion_tokens == 7 * 2
 
 
+def test_an_empty_stop_list_overrides_the_command_line(tmp_path):
+    write_replying_model(tmp_path, ["One", " two", " three"])
+
+    with serving(tmp_path, "--strategy", "vote", "--samples", "2", "--stop", " two") as server:
+        replies = [chat(server, **fields) for fields in ({}, {"stop": []})]
+
+    assert [reply.choices[0].message.content for reply in replies] == ["One", "One two three"]
+
+
 def test_each_streamed_choice_is_a_vote_of_its_own(voter):
     whole = [choice.message.content for choice in chat(voter, n=2, seed=1).choices]
 

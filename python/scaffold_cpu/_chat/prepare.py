@@ -14,7 +14,7 @@ from scaffold_cpu._native import RequestError
 from scaffold_cpu.sampling_params import SamplingParams, checked
 from scaffold_cpu.tokenizer import Tokenizer
 
-_NOT_TEMPLATE_OPTIONS = ("self", "conversation", "tokenize", "tools")
+_NOT_TEMPLATE_OPTIONS = ("self", "conversation", "messages", "tokenize", "tools")
 
 
 @dataclass(frozen=True, kw_only=True)

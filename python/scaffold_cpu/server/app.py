@@ -111,6 +111,10 @@ class _Routes:
 
     async def detokenize(self, request: Request) -> Response:
         body = self._parse(protocol.DetokenizeBody, request)
+        size = self._llm.model_info.vocab_size
+        if (highest := max(body.tokens, default=0)) >= size:
+            message = f"tokens holds token id {highest}, but the vocabulary has {size} tokens"
+            raise ApiError(400, message, param="tokens")
         text = await self._on_thread(lambda: self._llm.tokenizer.decode(body.tokens))
         return json_response({"prompt": text})
 

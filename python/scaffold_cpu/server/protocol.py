@@ -10,6 +10,7 @@ from scaffold_cpu.server.errors import ApiError
 _Alternatives = Annotated[int, Field(ge=0, le=20)]
 _TokenId = Annotated[int, Field(ge=0, lt=2**32)]
 _TokenIdText = Annotated[str, Field(pattern=r"^[0-9]{1,10}$")]
+_ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
 class _Strict(BaseModel):
@@ -170,6 +171,10 @@ class ChatBody(GenerationBody):
 
     @model_validator(mode="after")
     def _check(self) -> "ChatBody":
+        for message in self.messages:
+            # Many templates leave out a turn whose role they do not know.
+            if (role := message.get("role")) not in _ROLES:
+                raise _refusal("messages", f"a role is one of {', '.join(_ROLES)}, not {role!r}")
         if self.top_logprobs and not self.logprobs:
             raise _refusal("top_logprobs", "needs logprobs to be true")
         # A template is a program, and a client must not get to run one here.

@@ -21,7 +21,7 @@ from scaffold_cpu.scaffolding import (
 from scaffold_cpu.scaffolding.controller import Step
 from scaffold_cpu.scaffolding.seeds import derive_seed
 from scaffold_cpu.scaffolding.strategies import rendered_prompt
-from scaffold_cpu.scaffolding.task import SETTING_FIELDS, Prompt
+from scaffold_cpu.scaffolding.task import SETTING_FIELDS, Prompt, is_set
 from scaffold_cpu.server.errors import ApiError
 from scaffold_cpu.server.jobs import Update, Usage
 from scaffold_cpu.server.protocol import ChatBody
@@ -127,8 +127,9 @@ class _PerRequest(Controller):
         task = replace(
             GenerationTask.create_from_prompt(prompt),
             **{name: value for name, value in settings.items() if name in SETTING_FIELDS},
-            custom_sampling_params={n: v for n, v in settings.items() if n not in SETTING_FIELDS},
         )
+        # The rest, with any value such as `stop=[]` that counts as unset in a field.
+        task.custom_sampling_params = {n: v for n, v in settings.items() if not is_set(task, n)}
         yield from self.controller.process([task])
         return task.create_scaffolding_output()
 
