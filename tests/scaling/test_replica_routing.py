@@ -2,14 +2,20 @@
 
 import pickle
 from collections import Counter
+from contextlib import nullcontext
 
 import pytest
-from scaffold_cpu import RequestError, SamplingParams, _native
+from scaffold_cpu import EngineError, RequestError, SamplingParams, _native
+from scaffold_cpu._engine import ModelSource
+from scaffold_cpu._scaling import ray_actors
 from scaffold_cpu._scaling.prefix_router import PrefixRouter
 from scaffold_cpu._scaling.ray_actors import cpus_per_replica
 from scaffold_cpu._scaling.replay import ReplayableRequest
+from scaffold_cpu._scaling.replica import Replica
+from scaffold_cpu._scaling.replicated_engine import ReplicatedEngine
 from scaffold_cpu._scaling.settings import peer_timeout, share_of_cores
 from scaffold_cpu.sampling_params import engine_fields
+from support.waiting import wait_until
 
 
 def text(label, length):
@@ -105,3 +111,40 @@ def test_a_second_run_that_goes_astray_is_an_error_and_not_a_spliced_text(tiny_d
     second[0]["token_id"] += 1
 
     assert "did not repeat the request's tokens" in request.admit(second[0])["error"]
+
+
+class LocalActor:
+    """A replica in this process, whose token ids are off by `skew`."""
+
+    def __init__(self, source, *, skew=0, lost_after_a_token=False):
+        self.replica, self.skew, self.fragile = Replica(), skew, lost_after_a_token
+        self.loaded = self.replica.load(source, {}, 1)
+        self.cancels, self.has_answered = set(), False
+
+    def exchange(self, requests, cancels):
+        if self.fragile and self.has_answered:
+            raise EngineError("lost")
+        self.cancels |= cancels
+        reply = self.replica.exchange(requests, cancels)
+        for step in reply.steps:
+            self.has_answered = True
+            if step["token_id"] is not None:
+                step["token_id"] += self.skew
+        return reply
+
+    def kill(self):
+        self.replica._engine.shutdown()
+
+
+def test_a_second_run_that_goes_astray_is_stopped_on_its_replica(tiny_dir, monkeypatch):
+    source = ModelSource(tiny_dir, None, None)
+    actors = [LocalActor(source, lost_after_a_token=True), LocalActor(source, skew=1)]
+    monkeypatch.setattr(ray_actors, "running_actors", lambda *_: nullcontext(actors))
+    engine = ReplicatedEngine(2, None, source, {})
+    try:
+        params = SamplingParams(max_tokens=8000, ignore_eos=True)
+        [request_id] = engine.submit([([5, 6, 7], engine_fields(params))])
+
+        wait_until(lambda: actors[1].cancels == {request_id})
+    finally:
+        engine.shutdown()

@@ -148,7 +148,9 @@ class ReplicatedEngine:
         try:
             while True:
                 with self._changed:
-                    self._changed.wait_for(lambda: link.requests or self._stopped)
+                    self._changed.wait_for(
+                        lambda: link.requests or link.unsent_cancels or self._stopped
+                    )
                     if self._stopped:
                         return
                     requests, link.unsent = link.unsent, {}
