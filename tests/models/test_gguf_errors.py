@@ -80,12 +80,15 @@ def test_a_nonsensical_tensor_entry_is_named(part, value, file):
         ({"llama.attention.head_count_kv": 3}, "head"),
         ({"llama.embedding_length": 64}, r"\.weight|embedding_length"),
         ({"llama.rope.scaling.type": "spiral"}, "spiral"),
+        ({"llama.rope.scaling.attn_factor": 2.0}, "attn_factor"),
+        ({"llama.attention.causal": False}, "causal"),
+        ({"tokenizer.ggml.tokens": [f"t{i}" for i in range(999)]}, "999 entries"),
         ({"llama.expert_count": 8}, "expert"),
         ({"llama.final_logit_softcapping": 30.0}, "softcapping"),
         ({"tokenizer.ggml.tokens": None}, r"tokenizer\.ggml\.tokens"),
         ({"tokenizer.ggml.token_type": [1, 1]}, "token_type"),
     ],
-    ids=str,
+    ids=lambda value: str(value)[:50],
 )
 def test_metadata_that_cannot_be_honoured_is_named(metadata, named, file):
     assert re.search(named, refusal(rewrite(LLAMA, file, metadata=metadata)))

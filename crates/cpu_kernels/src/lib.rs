@@ -25,7 +25,7 @@ pub use isa::Isa;
 #[doc(hidden)]
 pub use linear::probe;
 pub use linear::{CodeFormat, CodedRow, FloatType, Matrix, Precision};
-pub use logits::{log_sum_exp, max_logit, scaled_exp};
+pub use logits::{all_finite, log_sum_exp, max_logit, scaled_exp};
 pub use memory::Arena;
 pub use pool::Pool;
 pub use rows::{Activation, HeadRotation, Norm, activate};

@@ -8,6 +8,12 @@ use crate::isa::dispatch;
 use crate::simd::ops::*;
 use crate::simd::{Simd, load_or, store_clipped};
 
+/// Has no early exit, so that it vectorises.
+#[inline(always)]
+pub fn all_finite(values: &[f32]) -> bool {
+    values.iter().fold(true, |all, value| all & value.is_finite())
+}
+
 /// The largest of `logits`. Unspecified if one is NaN.
 pub fn max_logit(isa: Isa, logits: &[f32]) -> f32 {
     dispatch!(isa, |simd| maximum(simd, logits))

@@ -30,13 +30,9 @@ impl Arena {
         let slab = match &self.slab {
             Some(slab) if len <= slab.len().saturating_sub(self.used) => slab.clone(),
             _ => {
-                let size = len.max(Self::SLAB_BYTES);
-                let map = MmapOptions::new().len(size).no_reserve_swap().map_anon()?;
-                // Only advice: all works without huge pages.
-                #[cfg(target_os = "linux")]
-                let _ = map.advise(memmap2::Advice::HugePage);
+                let fresh = Buffer::new(len.max(Self::SLAB_BYTES))?.slab;
                 self.used = 0;
-                self.slab.insert(Arc::new(map.into())).clone()
+                self.slab.insert(fresh).clone()
             }
         };
         let start = self.used;
@@ -46,11 +42,22 @@ impl Arena {
     }
 }
 
-/// Sole owner of one range of an [`Arena`]'s mapping.
+/// Sole owner of one range of a mapping.
 pub(crate) struct Buffer {
     slab: Arc<MmapRaw>,
     start: usize,
     len: usize,
+}
+
+impl Buffer {
+    /// A mapping of its own.
+    pub fn new(len: usize) -> io::Result<Self> {
+        let map = MmapOptions::new().len(len.max(1)).no_reserve_swap().map_anon()?;
+        // Only advice: all works without huge pages.
+        #[cfg(target_os = "linux")]
+        let _ = map.advise(memmap2::Advice::HugePage);
+        Ok(Self { slab: Arc::new(map.into()), start: 0, len })
+    }
 }
 
 impl Deref for Buffer {

@@ -3,11 +3,12 @@
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
-use cpu_kernels::Cpu;
+use cpu_kernels::{Cpu, all_finite};
 
 use crate::model::{Model, with_values};
 use crate::request::Request;
 use crate::sample::Sample;
+use crate::sampling::NOT_FINITE;
 use crate::scheduler::{Batch, Limits, Scheduler};
 use crate::step::SampleId;
 use crate::{Finish, Result, Step, Tokenizer, cores};
@@ -137,11 +138,16 @@ impl Engine {
             let (id, position) = rows[row];
             samples.get(&id)?.score_prompt(isa, logits[row], position)
         });
-        for ((&(id, _), logits), scores) in rows.iter().zip(logits).zip(scores) {
+        for ((&(id, _), logits), mut scores) in rows.iter().zip(logits).zip(scores) {
             let Some(report) = self.samples.get_mut(&id).and_then(|s| s.report.as_mut()) else {
                 continue;
             };
-            report.logits.iter_mut().for_each(|all| all.extend_from_slice(logits));
+            if let Some(all) = &mut report.logits {
+                all.extend_from_slice(logits);
+                if !all_finite(logits) {
+                    scores = Some(Err(NOT_FINITE.into()));
+                }
+            }
             match scores {
                 Some(Ok(scores)) => report.logprobs.get_or_insert_default().push(scores),
                 Some(Err(cause)) => self.end_request(id.0, &Finish::Failed(cause)),

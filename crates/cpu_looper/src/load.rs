@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use cpu_kernels::{CacheShape, Cpu, PAGE_TOKENS, Pool};
 
-use crate::checkpoint::{Checkpoint, read_tokenizer};
+use crate::checkpoint::{Checkpoint, ModelSpec, read_tokenizer};
 use crate::engine::Engine;
 use crate::error::require;
 use crate::machine::{self, available_memory, default_threads};
@@ -42,8 +42,7 @@ pub struct ModelInfo {
 pub fn serve_rank(model: &Path, options: &Options) -> Result<()> {
     let ranks = Ranks(options.communicator.clone());
     require!(!ranks.is_leader(), Request, "only ranks after the first can serve");
-    let (Loaded { mut model, .. }, _) =
-        agree(&ranks, load_share(model, options, &ranks).map(|l| (l, ())))?;
+    let Loaded { mut model, .. } = load_together(model, options, &ranks)?;
     while let Some(batch) = ranks.receive()? {
         model.forward(&batch)?;
     }
@@ -53,12 +52,7 @@ pub fn serve_rank(model: &Path, options: &Options) -> Result<()> {
 pub(crate) fn load_engine(path: &Path, options: &Options) -> Result<(Engine, RequestChecker)> {
     let ranks = Ranks(options.communicator.clone());
     require!(ranks.is_leader(), Request, "only the first rank runs a looper");
-    let attempt = || -> Result<(Loaded, Tokenizer)> {
-        let loaded = load_share(path, options, &ranks)?;
-        Ok((loaded, read_tokenizer(options.tokenizer.as_deref().unwrap_or(path))?))
-    };
-    let (Loaded { cpu, model, checkpoint, mut info }, tokenizer) = agree(&ranks, attempt())?;
-    info.end_ids = checkpoint.end_ids(&tokenizer);
+    let Loaded { cpu, model, tokenizer, info } = load_together(path, options, &ranks)?;
     let limits = Limits {
         page_tokens: PAGE_TOKENS,
         pages: info.kv_pages,
@@ -66,39 +60,44 @@ pub(crate) fn load_engine(path: &Path, options: &Options) -> Result<(Engine, Req
         max_step_tokens: options.max_num_tokens,
         reuse_prefixes: options.enable_prefix_caching,
     };
-    let tokenizer = Arc::new(tokenizer);
+    let tokenizer = Arc::new(tokenizer.expect("the leader reads the tokenizer"));
     Ok((Engine::new(cpu, model, tokenizer.clone(), limits), RequestChecker::new(info, tokenizer)))
 }
 
 struct Loaded {
     cpu: Arc<Cpu>,
     model: Model,
-    checkpoint: Checkpoint,
+    /// Only the leading rank needs it.
+    tokenizer: Option<Tokenizer>,
     info: ModelInfo,
 }
 
 /// Makes all ranks fail if one did, and settles on a page count that each can hold.
-fn agree<T>(ranks: &Ranks, attempt: Result<(Loaded, T)>) -> Result<(Loaded, T)> {
-    let pages =
-        ranks.least(attempt.as_ref().map_or(0, |(loaded, _)| loaded.info.kv_pages as u32))?;
-    let (mut loaded, rest) = attempt?;
+fn load_together(path: &Path, options: &Options, ranks: &Ranks) -> Result<Loaded> {
+    let attempt = load_share(path, options, ranks);
+    let pages = ranks.least(attempt.as_ref().map_or(0, |loaded| loaded.info.kv_pages as u32))?;
+    let mut loaded = attempt?;
     require!(pages > 0, Load, "another rank could not load the model");
     loaded.info.kv_pages = pages as usize;
-    Ok((loaded, rest))
+    Ok(loaded)
 }
 
 fn load_share(path: &Path, options: &Options, ranks: &Ranks) -> Result<Loaded> {
     options.validate()?;
     let checkpoint = Checkpoint::open(path)?;
-    let spec = &checkpoint.spec;
-    let max_seq_len = options.max_seq_len.unwrap_or(spec.max_positions);
+    let ModelSpec { vocab_size, max_positions, .. } = checkpoint.spec;
+    let max_seq_len = options.max_seq_len.unwrap_or(max_positions);
     require!(
-        max_seq_len <= spec.max_positions,
+        max_seq_len <= max_positions,
         Request,
-        "max_seq_len is {max_seq_len}, but the model has {} positions",
-        spec.max_positions
+        "max_seq_len is {max_seq_len}, but the model has {max_positions} positions"
     );
     check_weights_fit(&checkpoint, options.quantization, ranks.size())?;
+
+    let source = options.tokenizer.as_deref().unwrap_or(path);
+    let tokenizer =
+        ranks.is_leader().then(|| matching_tokenizer(source, vocab_size)).transpose()?;
+    let end_ids = tokenizer.as_ref().map(|t| checkpoint.end_ids(t)).unwrap_or_default();
 
     let num_threads = options.num_threads.unwrap_or_else(default_threads);
     let pool =
@@ -106,11 +105,13 @@ fn load_share(path: &Path, options: &Options, ranks: &Ranks) -> Result<Loaded> {
     let cpu = Arc::new(Cpu { isa: machine::isa()?, pool });
     let decoder = Decoder::load(&cpu, &checkpoint, options.quantization, max_seq_len, ranks);
     let decoder = decoder.map_err(|error| Error::in_file(path, error))?;
+    // Its mapped files would count against the room for the cache.
+    drop(checkpoint);
     let kv_pages = cache_pages(decoder.cache_shape, options, max_seq_len)?;
     let info = ModelInfo {
-        vocab_size: spec.vocab_size,
+        vocab_size,
         max_seq_len,
-        end_ids: Vec::new(),
+        end_ids,
         num_labels: decoder.num_labels(),
         weight_bytes: decoder.weight_bytes,
         kv_pages,
@@ -120,7 +121,21 @@ fn load_share(path: &Path, options: &Options, ranks: &Ranks) -> Result<Loaded> {
         num_threads,
     };
     let model = Model::new(cpu.clone(), decoder, kv_pages, ranks.clone())?;
-    Ok(Loaded { cpu, model, checkpoint, info })
+    Ok(Loaded { cpu, model, tokenizer, info })
+}
+
+fn matching_tokenizer(path: &Path, vocab_size: usize) -> Result<Tokenizer> {
+    // Some real tokenizers have a few added tokens that their models lack.
+    const SPARE_TOKENS: usize = 64;
+    let tokenizer = read_tokenizer(path)?;
+    let size = tokenizer.vocab_size();
+    if size > vocab_size + SPARE_TOKENS {
+        let cause = format!(
+            "the tokenizer has {size} tokens and the model {vocab_size}, so they do not belong together"
+        );
+        return Err(Error::in_file(path, cause));
+    }
+    Ok(tokenizer)
 }
 
 /// Loading a model that does not fit ends with the process killed, so it is refused first.

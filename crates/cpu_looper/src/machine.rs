@@ -1,5 +1,8 @@
 //! What this process may use: instruction set, cores and memory.
 
+use std::fs::read_to_string;
+use std::path::Path;
+
 use cpu_kernels::Isa;
 use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
 
@@ -37,8 +40,23 @@ pub(crate) fn available_memory() -> usize {
         system.cgroup_limits().map(|limit| limit.total_memory.saturating_sub(limit.rss));
     let host = Some(system.available_memory()).filter(|&bytes| bytes > 0);
     let own = address_space_limit().map(|limit| limit.saturating_sub(address_space_used(system)));
-    let least = [host, container, own].into_iter().flatten().min();
+    let least = [host, container, nested_cgroup_room(), own].into_iter().flatten().min();
     least.and_then(|bytes| bytes.try_into().ok()).unwrap_or(usize::MAX)
+}
+
+/// What systemd or Slurm leave to this process. `sysinfo` sees only the root of the hierarchy.
+fn nested_cgroup_room() -> Option<u64> {
+    let membership = read_to_string("/proc/self/cgroup").ok()?;
+    let group = membership.lines().find_map(|line| line.strip_prefix("0::/"))?;
+    let room = |group: &Path| {
+        let read = |file| read_to_string(Path::new("/sys/fs/cgroup").join(group).join(file)).ok();
+        let limit: u64 = read("memory.max")?.trim().parse().ok()?;
+        let used = read("memory.stat")?
+            .lines()
+            .find_map(|line| line.strip_prefix("anon ")?.parse().ok())?;
+        Some(limit.saturating_sub(used))
+    };
+    Path::new(group).ancestors().filter_map(room).min()
 }
 
 fn address_space_limit() -> Option<u64> {

@@ -11,7 +11,7 @@ use super::entry::Entry;
 use super::{PAGE_TOKENS, Place};
 use crate::Cpu;
 use crate::isa::dispatch;
-use crate::memory::{Arena, Buffer, Scatter};
+use crate::memory::{Buffer, Scatter};
 use crate::simd::{MAX_LANES, Simd};
 
 #[derive(Clone, Copy, Debug)]
@@ -69,7 +69,7 @@ pub struct KvCache {
 
 impl KvCache {
     pub fn new(shape: CacheShape, pages: usize) -> io::Result<Self> {
-        Ok(Self { shape, pages: Arena::default().allocate(pages * shape.page_bytes())? })
+        Ok(Self { shape, pages: Buffer::new(pages * shape.page_bytes())? })
     }
 
     pub fn copy_page(&mut self, from: u32, to: u32) {

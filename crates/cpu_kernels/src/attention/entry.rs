@@ -4,6 +4,7 @@
 //! pairs, twice as fast as floats. Either way the operands of a product are 32-bit words.
 
 use super::PAGE_TOKENS;
+use crate::all_finite;
 use crate::simd::ops::*;
 use crate::simd::{Simd, load_or};
 
@@ -25,7 +26,7 @@ pub(super) trait Entry: bytemuck::Pod + Send + Sync {
 impl Entry for f32 {
     #[inline(always)]
     fn encode<S: Simd>(_simd: S, vector: &[f32], out: &mut [f32]) -> f32 {
-        if vector.iter().all(|value| value.is_finite()) {
+        if all_finite(vector) {
             out[..vector.len()].copy_from_slice(vector);
             1.0
         } else {

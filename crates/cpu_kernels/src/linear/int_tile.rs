@@ -103,18 +103,23 @@ unsafe fn load_header<S: Simd>(
     }
 }
 
-/// Input codes `4 × word` to `4 × word + 3`, in every lane.
+/// Input codes `4 × word` to `4 × word + 3`, in every lane. A bounds check here would make the
+/// compiler load a whole stripe's inputs first, and spill them.
+///
+/// # Safety
+/// `word` must be below `GROUP / 4`.
 #[inline(always)]
-fn broadcast<S: Simd, const GROUP: usize>(
+unsafe fn broadcast<S: Simd, const GROUP: usize>(
     simd: S,
     group: &InputGroup<GROUP>,
     word: usize,
 ) -> S::I32 {
-    simd.i32().splat(bytemuck::cast::<[i8; 4], i32>(group.codes.as_chunks().0[word]))
+    // SAFETY: the caller's promise.
+    simd.i32().splat(unsafe { group.codes.as_ptr().cast::<i32>().add(word).read_unaligned() })
 }
 
 /// # Safety
-/// `words` must hold one group of 8-bit codes.
+/// `words` must hold one group of 8-bit codes, and `stripe` must lie within it.
 #[inline(always)]
 unsafe fn add_bytes<S: Simd, const GROUP: usize, const ROWS: usize>(
     simd: S,
@@ -128,7 +133,8 @@ unsafe fn add_bytes<S: Simd, const GROUP: usize, const ROWS: usize>(
         // SAFETY: the caller's promise.
         let weights = unsafe { load_words(simd, words.add(word * S::WIDTH)) };
         for row in 0..ROWS {
-            let inputs = broadcast(simd, &group[row], word);
+            // SAFETY: the caller's promise.
+            let inputs = unsafe { broadcast(simd, &group[row], word) };
             for half in 0..2 {
                 sums[row][half] = simd.dot_bytes(sums[row][half], weights[half], inputs);
             }
@@ -144,7 +150,7 @@ const fn takes_packed_bytes<S: Simd>() -> bool {
 }
 
 /// # Safety
-/// `words` must hold one group of 4-bit codes.
+/// `words` must hold one group of 4-bit codes, and `stripe` must lie within it.
 #[inline(always)]
 unsafe fn add_nibbles<S: Simd, const GROUP: usize, const ROWS: usize>(
     simd: S,
@@ -168,7 +174,8 @@ unsafe fn add_nibbles<S: Simd, const GROUP: usize, const ROWS: usize>(
             };
             let weights = [i.and(packed, low_nibbles), upper];
             for row in 0..ROWS {
-                let inputs = broadcast(simd, &group[row], word);
+                // SAFETY: the caller's promise.
+                let inputs = unsafe { broadcast(simd, &group[row], word) };
                 for half in 0..2 {
                     partial[row][half] =
                         simd.dot_nibbles(partial[row][half], weights[half], inputs);

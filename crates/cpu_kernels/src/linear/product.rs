@@ -137,31 +137,33 @@ impl Product<'_> {
     }
 
     #[inline(always)]
-    fn store<S: Simd, const ROWS: usize>(&self, simd: S, job: &TileJob, tile: Tile<S, ROWS>) {
+    fn store<S: Simd, const ROWS: usize>(&self, simd: S, job: &TileJob, mut tile: Tile<S, ROWS>) {
         let (f, outputs) = (simd.f32(), self.matrix.outputs);
-        for half in 0..2 {
-            let column = job.first_output + half * S::LANES;
-            if column >= outputs {
-                break;
-            }
-            let len = S::LANES.min(outputs - column);
+        let len = S::WIDTH.min(outputs - job.first_output);
+        let first = job.rows.start * outputs + job.first_output;
+        for (addend, start, stride) in
+            [(self.bias, job.first_output, 0), (self.residual, first, outputs)]
+        {
+            let Some(addend) = addend else { continue };
             for row in 0..ROWS {
-                let at = (job.rows.start + row) * outputs + column;
-                let mut value = tile[row][half];
-                if let Some(bias) = self.bias {
-                    value = f.add(value, load_or(simd, &bias[column..], 0.0));
-                }
-                if let Some(residual) = self.residual {
-                    value = f.add(value, load_or(simd, &residual[at..], 0.0));
-                }
-                let out = self.out.at(at, len);
-                // SAFETY: these `len` outputs belong to this tile alone.
-                unsafe {
-                    if len == S::LANES {
-                        f.store_ptr(value, out);
-                    } else {
-                        f.store_ptr_mask(value, out, f.first_n_mask(len));
-                    }
+                let values = &addend[start + row * stride..];
+                tile[row][0] = f.add(tile[row][0], load_or(simd, values, 0.0));
+                tile[row][1] =
+                    f.add(tile[row][1], load_or(simd, &values[S::LANES.min(len)..], 0.0));
+            }
+        }
+        let out = self.out.at(first, (ROWS - 1) * outputs + len);
+        for row in 0..ROWS {
+            // SAFETY: `len` outputs in each of its rows belong to this tile alone.
+            unsafe {
+                let out = out.add(row * outputs);
+                if len == S::WIDTH {
+                    f.store_ptr(tile[row][0], out);
+                    f.store_ptr(tile[row][1], out.add(S::LANES));
+                } else {
+                    f.store_ptr_mask(tile[row][0], out, f.first_n_mask(len.min(S::LANES)));
+                    let rest = f.first_n_mask(len.saturating_sub(S::LANES));
+                    f.store_ptr_mask(tile[row][1], out.wrapping_add(S::LANES), rest);
                 }
             }
         }

@@ -7,22 +7,29 @@ use rten_simd::isa::Avx512Isa;
 
 use super::Simd;
 
-/// Written as assembly because the compiler splits the intrinsic into a multiply and an add.
-#[inline]
-#[target_feature(enable = "avx512f,avx512vnni")]
-fn dpwssd(mut sums: __m512i, left: __m512i, right: __m512i) -> __m512i {
-    // SAFETY: the instruction touches only these registers.
-    unsafe {
-        asm!(
-            "vpdpwssd {}, {}, {}",
-            inout(zmm_reg) sums,
-            in(zmm_reg) left,
-            in(zmm_reg) right,
-            options(pure, nomem, nostack, preserves_flags),
-        );
-    }
-    sums
+/// Defines a dot product as assembly, which stays whole and in its place. Given the intrinsics,
+/// the compiler splits one in two, and loads the other's operands so early that they spill.
+macro_rules! dot_product {
+    ($name:ident) => {
+        #[inline]
+        #[target_feature(enable = "avx512f,avx512vnni")]
+        fn $name(mut sums: __m512i, left: __m512i, right: __m512i) -> __m512i {
+            // SAFETY: the instruction touches only these registers.
+            unsafe {
+                asm!(
+                    concat!(stringify!($name), " {}, {}, {}"),
+                    inout(zmm_reg) sums,
+                    in(zmm_reg) left,
+                    in(zmm_reg) right,
+                    options(nomem, nostack, preserves_flags),
+                );
+            }
+            sums
+        }
+    };
 }
+dot_product!(vpdpbusd);
+dot_product!(vpdpwssd);
 
 impl Simd for Avx512Isa {
     const INT_ROWS: usize = 6;
@@ -41,13 +48,13 @@ impl Simd for Avx512Isa {
     #[inline(always)]
     fn dot_bytes(self, sums: Self::I32, weights: Self::I32, inputs: Self::I32) -> Self::I32 {
         // SAFETY: `Isa::available` detected VNNI.
-        unsafe { _mm512_dpbusd_epi32(sums.0, weights.0, inputs.0) }.into()
+        unsafe { vpdpbusd(sums.0, weights.0, inputs.0) }.into()
     }
 
     #[inline(always)]
     fn dot_pairs(self, sums: Self::I32, left: Self::I32, right: Self::I32) -> Self::I32 {
         // SAFETY: `Isa::available` detected VNNI.
-        unsafe { dpwssd(sums.0, left.0, right.0) }.into()
+        unsafe { vpdpwssd(sums.0, left.0, right.0) }.into()
     }
 
     #[inline(always)]

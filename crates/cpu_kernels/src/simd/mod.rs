@@ -83,6 +83,10 @@ pub(crate) fn load_or<S: Simd>(simd: S, values: &[f32], fill: f32) -> S::F32 {
     if values.len() >= S::LANES {
         return f.load(values);
     }
+    if values.is_empty() {
+        // A masked load from a dangling pointer is legal, but very slow.
+        return f.splat(fill);
+    }
     let (head, mask) = f.load_pad(values);
     f.select(head, f.splat(fill), mask)
 }

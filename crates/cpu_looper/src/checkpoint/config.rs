@@ -210,8 +210,8 @@ fn sliding_layers(family: &Family, settings: &Fields) -> Result<(Option<usize>, 
     let period = settings.size("sliding_window_pattern")?.unwrap_or(1);
     let kinds: Vec<usize> = match (family.windows, listed) {
         _ if window.is_none() => vec![0; layers],
-        (Windows::Never | Windows::All, _) => vec![1; layers],
         (_, Some(listed)) => listed,
+        (Windows::Never | Windows::All, None) => vec![1; layers],
         (Windows::Upper, None) => (0..layers).map(|layer| usize::from(layer >= first)).collect(),
         (Windows::Alternating, None) => {
             (1..=layers).map(|n| usize::from(n % period != 0)).collect()

@@ -80,8 +80,9 @@ impl Checkpoint {
     pub fn packed_bytes(&self, quantization: Quantization) -> usize {
         let bytes = |tensor: &StoredTensor| {
             let [rows, columns] = tensor.shape[..] else { return 0 };
-            let is_table = rows == self.spec.vocab_size;
-            let sensitivity = if is_table { Sensitivity::High } else { Sensitivity::Ordinary };
+            let is_wide = rows == self.spec.vocab_size
+                || [self.names.key, self.names.value].iter().any(|part| tensor.name.contains(part));
+            let sensitivity = if is_wide { Sensitivity::High } else { Sensitivity::Ordinary };
             rows * Packing::of(tensor.encoding, quantization, sensitivity).row_bytes(columns)
         };
         self.tensors.values().map(bytes).sum()

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use cpu_kernels::{Arena, CodeFormat, Cpu, FloatType, Matrix, Precision};
+use cpu_kernels::{Arena, CodeFormat, Cpu, FloatType, Matrix, Precision, all_finite};
 
 use super::tensor::{Encoding, StoredTensor};
 use crate::error::require;
@@ -78,6 +78,14 @@ impl Slice<'_> {
             }
             None => row,
         })
+    }
+
+    pub fn check_finite(&self) -> Result<()> {
+        let Self { tensor, bias, .. } = self;
+        let finite = (0..tensor.shape[0]).all(|row| all_finite(&tensor.row(row)))
+            && bias.as_deref().is_none_or(all_finite);
+        require!(finite, Load, "{} holds NaN or infinite values", tensor.name);
+        Ok(())
     }
 
     pub fn bias_values(&self) -> Option<Vec<f32>> {

@@ -101,7 +101,12 @@ fn scaling(rope: &Fields, config: &Fields, pairs: usize) -> Result<(RopeScaling,
         config.positive(ORIGINAL_LEN)?.or(rope.positive(ORIGINAL_LEN)?).unwrap_or(full_len);
     let stretch = rope.positive("factor")?.unwrap_or(full_len / original_len);
     let stated_magnitude = rope.positive("attention_factor")?;
-    Ok(match rope.text("rope_type")?.or(rope.text("type")?).unwrap_or("default") {
+    let kind = match rope.text("rope_type")?.or(rope.text("type")?).unwrap_or("default") {
+        // Phi-3's first configs called LongRoPE by these names.
+        "su" | "yarn" if rope.get("long_factor").is_some() => "longrope",
+        kind => kind,
+    };
+    Ok(match kind {
         "default" => (RopeScaling::None, 1.0),
         "linear" => (RopeScaling::Linear { factor: rope.required_positive("factor")? }, 1.0),
         "llama3" => {
@@ -126,7 +131,7 @@ fn scaling(rope: &Fields, config: &Fields, pairs: usize) -> Result<(RopeScaling,
             };
             (scaling, stated_magnitude.unwrap_or(magnitude))
         }
-        "longrope" | "su" => {
+        "longrope" => {
             let divisors = |name: &str| {
                 let list = rope
                     .list(name, "positive numbers", as_positive)?

@@ -10,6 +10,8 @@ use cpu_kernels::{CodedRow, FloatType};
 use memmap2::Mmap;
 
 use super::gguf::BlockType;
+use crate::error::fail;
+use crate::{Error, Result};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Encoding {
@@ -79,9 +81,18 @@ impl StoredTensor {
     }
 }
 
-pub(super) fn map_file(path: &Path) -> io::Result<Arc<Mmap>> {
-    let file = File::open(path)?;
+pub(super) fn map_file(path: &Path) -> Result<Arc<Mmap>> {
+    let file = File::open(path).map_err(|error| Error::Load(error.to_string()))?;
     // SAFETY: the map is only read, and only while the model loads. Like every loader of mapped
     // weights, this trusts other programs not to rewrite the file in that time.
-    Ok(Arc::new(unsafe { Mmap::map(&file)? }))
+    match unsafe { Mmap::map(&file) } {
+        Ok(map) => Ok(Arc::new(map)),
+        Err(error) if error.kind() == io::ErrorKind::OutOfMemory => fail!(
+            Load,
+            "reading it needs {:.2} GB of address space beside the memory for the weights; raise \
+             the limit (ulimit -v), or use a smaller model or a quantised GGUF file",
+            file.metadata().map_or(0, |metadata| metadata.len()) as f64 / 1e9
+        ),
+        Err(error) => fail!(Load, "{error}"),
+    }
 }

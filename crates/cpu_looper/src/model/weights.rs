@@ -112,6 +112,8 @@ impl<'a> Loader<'a> {
         if self.checkpoint.interleaved_rope {
             slices[..2].iter_mut().for_each(|slice| slice.interleaved_heads = Some(spec.head_dim));
         }
+        // Damage elsewhere shows in the logits, but the KV cache drops what is not finite.
+        slices[1..].iter().try_for_each(Slice::check_finite)?;
         // Values always repay more bits. So do keys, once a group of heads shares them.
         let first_sensitive = if spec.kv_heads < spec.query_heads { 1 } else { 2 };
         slices[first_sensitive..]

@@ -1,6 +1,7 @@
 //! Guided decoding: only tokens that keep the output within a grammar.
 
 use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
 
 use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::{TokEnv, TokRxInfo, TokTrie, TokenizerEnv};
@@ -10,6 +11,10 @@ use serde_json::{Value, json};
 use crate::{Error, Result, Tokenizer};
 
 const MAX_GRAMMAR_BYTES: usize = 256 << 10;
+// The whole batch waits for each mask, which usually takes under a millisecond. A grammar that is
+// this slow this often in a row fails, instead of holding up everyone else.
+const SLOW_MASK: Duration = Duration::from_millis(250);
+const MAX_SLOW_MASKS: usize = 4;
 
 /// What the whole of an output must match.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -87,7 +92,7 @@ impl GuideCompiler {
             let mut matcher = Matcher::new(factory.create_parser(grammar));
             // Some faults show only when the first mask is computed.
             matcher.compute_mask_or_eos().map_err(|error| error.to_string())?;
-            Ok(Guide(matcher))
+            Ok(Guide { matcher, slow_masks: 0 })
         };
         compile().map_err(|cause: String| Error::Request(format!("guided_decoding: {cause}")))
     }
@@ -127,17 +132,26 @@ impl TokenizerEnv for Vocabulary {
 }
 
 /// How far one sample has come through its grammar.
-pub(crate) struct Guide(Matcher);
+pub(crate) struct Guide {
+    matcher: Matcher,
+    /// How many masks in a row were slow.
+    slow_masks: usize,
+}
 
 impl Guide {
     /// A copy that shares no lock with this one, since samples run on several threads.
     pub fn fork(&self) -> Self {
-        Self(self.0.deep_clone())
+        Self { matcher: self.matcher.deep_clone(), slow_masks: 0 }
     }
 
     /// Bars what the grammar does not allow next, and `endings` unless the output is valid already.
     pub(super) fn restrict(&mut self, logits: &mut [f32], endings: &[u32]) -> Result<(), String> {
-        let mut allowed = self.0.compute_mask_or_eos().map_err(failure)?;
+        let start = Instant::now();
+        let mut allowed = self.matcher.compute_mask_or_eos().map_err(failure)?;
+        self.slow_masks = if start.elapsed() > SLOW_MASK { self.slow_masks + 1 } else { 0 };
+        if self.slow_masks > MAX_SLOW_MASKS {
+            return Err(failure("the grammar is too slow to follow; it is probably ambiguous"));
+        }
         let may_end = allowed.is_allowed(logits.len() as u32);
         endings.iter().for_each(|&token| allowed.set(token as usize, may_end));
         for (token, logit) in (0..).zip(logits) {
@@ -149,11 +163,11 @@ impl Guide {
     }
 
     pub(super) fn accept(&mut self, token: u32) -> Result<(), String> {
-        self.0.consume_token(token).map_err(failure)
+        self.matcher.consume_token(token).map_err(failure)
     }
 
     pub(super) fn is_complete(&self) -> bool {
-        self.0.is_stopped()
+        self.matcher.is_stopped()
     }
 }
 

@@ -11,5 +11,5 @@ pub(crate) use guide::{Guide, GuideCompiler};
 pub use params::SamplingParams;
 pub(crate) use params::check_ids;
 pub(crate) use sampler::Sampler;
-pub(crate) use scores::Distribution;
 pub use scores::TokenScore;
+pub(crate) use scores::{Distribution, NOT_FINITE};

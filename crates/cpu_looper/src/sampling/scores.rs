@@ -2,6 +2,9 @@
 
 use cpu_kernels::{Isa, log_sum_exp};
 
+pub(crate) const NOT_FINITE: &str =
+    "the model gave NaN or infinite logits; its weights may be damaged";
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct TokenScore {
     pub token: u32,
@@ -20,7 +23,7 @@ impl<'a> Distribution<'a> {
     pub fn new(isa: Isa, logits: &'a [f32]) -> Result<Self, String> {
         let normaliser = log_sum_exp(isa, logits);
         if !normaliser.is_finite() {
-            return Err("the model gave NaN or infinite logits; its weights may be damaged".into());
+            return Err(NOT_FINITE.into());
         }
         Ok(Self { logits, normaliser })
     }

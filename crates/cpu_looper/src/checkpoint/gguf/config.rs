@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use crate::checkpoint::NormKind;
 use crate::checkpoint::family::FAMILIES;
-use crate::checkpoint::fields::{Fields, missing};
+use crate::checkpoint::fields::{Fields, as_positive, missing};
 use crate::checkpoint::tensor::StoredTensor;
 use crate::error::{fail, require};
 use crate::{Error, Result};
@@ -55,6 +55,20 @@ pub(super) fn translate(metadata: &Fields, tensors: &Tensors) -> Result<Fields> 
     let rotary = metadata.size(&key("rope.dimension_count"))?.unwrap_or(head_dim);
     let embeddings =
         tensors.get("token_embd.weight").ok_or_else(|| missing("the tensor token_embd.weight"))?;
+    let tokens =
+        metadata.get("tokenizer.ggml.tokens").and_then(Value::as_array).map_or(0, Vec::len);
+    let rows = embeddings.shape[0];
+    require!(
+        tokens <= rows,
+        Load,
+        "tokenizer.ggml.tokens has {tokens} entries, but token_embd.weight {rows} rows"
+    );
+    let causal = key("attention.causal");
+    require!(
+        metadata.flag(&causal)? != Some(false),
+        Load,
+        "{causal} is false, which is not supported"
+    );
     let has = |name: &str| tensors.contains_key(name);
     let epsilon = if family.norm == NormKind::Layer {
         "layer_norm_epsilon"
@@ -63,7 +77,7 @@ pub(super) fn translate(metadata: &Fields, tensors: &Tensors) -> Result<Fields> 
     };
     let mut config = json!({
         "model_type": family.model_type,
-        "vocab_size": embeddings.shape[0],
+        "vocab_size": rows,
         "num_key_value_heads": metadata.size(&key("attention.head_count_kv"))?,
         "head_dim": head_dim,
         "rms_norm_eps": metadata.required_positive(&key(&format!("attention.{epsilon}")))?,
@@ -107,11 +121,17 @@ fn rope_scaling(metadata: &Fields, prefix: &str, tensors: &Tensors) -> Result<Va
             "rope_type": "longrope", "short_factor": short, "long_factor": long, "attention_factor": magnitude,
         }));
     }
-    Ok(match metadata.text(&format!("{prefix}.type"))? {
+    let plain = number("attn_factor")?.is_none_or(|factor| factor == 1.0);
+    require!(plain, Load, "{prefix}.attn_factor is set without LongRoPE, which is not supported");
+    // A factor with no type means linear scaling, and older files give it another name.
+    let stated = |name: &str| metadata.get(name).and_then(as_positive);
+    let factor = stated(&format!("{prefix}.factor"))
+        .or(stated(&prefix.replace(".scaling", ".scale_linear")));
+    Ok(match metadata.text(&format!("{prefix}.type"))?.or(factor.map(|_| "linear")) {
         None | Some("none") => Value::Null,
         Some(kind) => json!({
             "rope_type": kind,
-            "factor": number("factor")?,
+            "factor": factor,
             "attention_factor": number("yarn_attn_factor")?,
             "beta_fast": number("yarn_beta_fast")?,
             "beta_slow": number("yarn_beta_slow")?,

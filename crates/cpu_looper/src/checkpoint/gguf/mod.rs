@@ -13,13 +13,13 @@ use header::Header;
 
 use super::tensor::map_file;
 use super::{Checkpoint, ModelSpec, names};
-use crate::{Error, Result, Tokenizer};
+use crate::{Result, Tokenizer};
 
 /// GGUF has room for one end token, so llama.cpp knows the ends of chat turns by name.
-const TURN_ENDS: [&str; 4] = ["<|im_end|>", "<|end|>", "<end_of_turn>", "<|eom_id|>"];
+const TURN_ENDS: [&str; 5] = ["<|im_end|>", "<|end|>", "<end_of_turn>", "<eos>", "<|eom_id|>"];
 
 pub(super) fn open(path: &Path) -> Result<Checkpoint> {
-    let file = map_file(path).map_err(|error| Error::Load(error.to_string()))?;
+    let file = map_file(path)?;
     let header = Header::parse(&file)?;
     let tensors = header.tensors(&file)?;
     let spec = ModelSpec::from_config(&config::translate(&header.metadata, &tensors)?)?;
@@ -44,6 +44,6 @@ pub(super) fn open(path: &Path) -> Result<Checkpoint> {
 }
 
 pub(super) fn read_tokenizer(path: &Path) -> Result<Tokenizer> {
-    let file = map_file(path).map_err(|error| Error::Load(error.to_string()))?;
+    let file = map_file(path)?;
     tokenizer::build(&Header::parse(&file)?.metadata)
 }

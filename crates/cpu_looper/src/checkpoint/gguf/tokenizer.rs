@@ -4,6 +4,8 @@ use std::collections::{BTreeMap, HashMap};
 
 use serde_json::{Value, json};
 
+use super::TURN_ENDS;
+use crate::checkpoint::USUAL_END_TOKENS;
 use crate::checkpoint::fields::{Fields, missing};
 use crate::error::{fail, require};
 use crate::{Error, Result, Tokenizer};
@@ -165,10 +167,18 @@ impl<'a> Vocabulary<'a> {
     fn added_tokens(&self) -> Value {
         let added = (0..self.tokens.len())
             .filter(|&id| matches!(self.types[id], UNKNOWN | CONTROL | USER_DEFINED));
+        // GGUF cannot record that Phi-3's chat markers swallow the whitespace after them.
+        let is_phi3 = self.metadata.get("general.architecture").is_some_and(|name| name == "phi3")
+            && self.metadata.get("tokenizer.ggml.model").is_some_and(|name| name == "llama");
         let describe = |id: usize| {
+            let token = self.tokens[id];
+            let special = self.types[id] != USER_DEFINED
+                || TURN_ENDS.contains(&token)
+                || USUAL_END_TOKENS.contains(&token);
+            let rstrip = is_phi3 && !["<unk>", "<s>", "<|endoftext|>"].contains(&token);
             json!({
-                "id": id, "content": self.tokens[id], "special": self.types[id] != USER_DEFINED,
-                "single_word": false, "lstrip": false, "rstrip": false, "normalized": false,
+                "id": id, "content": token, "special": special, "rstrip": rstrip,
+                "single_word": false, "lstrip": false, "normalized": false,
             })
         };
         added.map(describe).collect()
