@@ -1,4 +1,4 @@
-//! The two passes of a softmax, over a row of logits.
+//! The passes of a softmax.
 
 use rten_simd::SimdUnaryOp;
 use rten_vecmath::Exp;
@@ -64,4 +64,24 @@ fn maximum<S: Simd>(simd: S, values: &[f32]) -> f32 {
         max = simd.f32().max(max, load_or(simd, chunk, f32::NEG_INFINITY));
     }
     simd.max_lane(max)
+}
+
+/// `2^x` for `x ≤ 0`, within two parts in ten million, and exactly zero from -127 down. Attention
+/// spent a fifth of its time in the library's `exp`, which also serves the cases left out here.
+#[inline(always)]
+pub(crate) fn exp2_of_negative<S: Simd>(simd: S, x: S::F32) -> S::F32 {
+    /// Adding it rounds to a whole number, and leaves that number's f32 exponent in the low bits.
+    const ROUNDER: f32 = 12_582_912.0 + 127.0;
+    let f = simd.f32();
+    let x = f.max(x, f.splat(-127.0));
+    let shifted = f.add(x, f.splat(ROUNDER));
+    let fraction = f.sub(x, f.sub(shifted, f.splat(ROUNDER)));
+    // The Taylor series of 2^fraction, from its last term: ln(2)^n / n!
+    let mut series = f.splat(1.540_353e-4);
+    for term in
+        [1.333_355_8e-3, 9.618_129e-3, 5.550_411e-2, 0.240_226_5, std::f32::consts::LN_2, 1.0]
+    {
+        series = f.mul_add(series, fraction, f.splat(term));
+    }
+    f.mul(series, simd.i32().shift_left::<23>(shifted.reinterpret_cast()).reinterpret_cast())
 }

@@ -1,17 +1,17 @@
 //! Attention for one block of queries and one KV head: scores, softmax, weighted values.
 
 use std::cell::RefCell;
+use std::f32::consts::LOG2_E;
 use std::ops::Range;
 
 use bytemuck::{cast_slice, cast_slice_mut};
-use rten_simd::SimdUnaryOp;
-use rten_vecmath::Exp;
 
 use super::entry::Entry;
 use super::plan::Block;
 use super::{AttentionPlan, CacheShape, KvCache, PAGE_TOKENS};
 use crate::Cpu;
 use crate::isa::dispatch;
+use crate::logits::exp2_of_negative;
 use crate::memory::{Scatter, filled_vec};
 use crate::simd::ops::*;
 use crate::simd::{MAX_LANES, Simd};
@@ -99,7 +99,7 @@ struct Softmax {
     /// The sum of its weights so far, by lane. Lanes line up with positions, so the total does
     /// not depend on the rest of the block.
     totals: [f32; MAX_LANES],
-    /// What its scores have yet to be multiplied by.
+    /// Turns its scores into powers of two.
     factor: f32,
     max: f32,
     /// The scale of its weights for the page that it is visiting.
@@ -136,8 +136,8 @@ impl Job<'_> {
             let query = &qkv[self.offset_of(index, self.shape.qkv_len())..][..head_dim];
             let encoded = &mut work.gathered[..padded_dim];
             // Never zero, which would turn a masked score's -∞ into NaN.
-            let factor =
-                scale * E::encode(simd, query, cast_slice_mut(encoded)) + f32::MIN_POSITIVE;
+            let factor = LOG2_E * scale * E::encode(simd, query, cast_slice_mut(encoded))
+                + f32::MIN_POSITIVE;
             work.softmax[index] = Softmax { factor, ..bytemuck::Zeroable::zeroed() };
             for (word, &bits) in
                 cast_slice(&encoded[..self.shape.words(head_dim)]).iter().enumerate()
@@ -153,7 +153,9 @@ impl Job<'_> {
         self.gather::<S, E>(simd, &mut work);
 
         for (index, row) in work.gathered.chunks_mut(padded_dim).enumerate() {
-            let factor = simd.f32().sum(simd.f32().load(&work.softmax[index].totals)).recip();
+            let state = &work.softmax[index];
+            let total = simd.f32().sum(simd.f32().load(&state.totals));
+            let factor = if state.factor.is_finite() { total.recip() } else { f32::NAN };
             row.iter_mut().for_each(|value| *value *= factor);
             let at = self.offset_of(index, self.shape.query_heads * head_dim);
             // SAFETY: this query's output belongs to this job alone.
@@ -294,7 +296,7 @@ fn weigh<S: Simd, E: Entry>(
         let mut totals = f.load(&state.totals);
         for at in (0..PAGE_TOKENS).step_by(S::LANES) {
             let below_max = f.sub(f.load(&row[at..]), f.splat(state.max));
-            let weights = Exp::apply(simd, f.mul(below_max, f.splat(state.factor)));
+            let weights = exp2_of_negative(simd, f.mul(below_max, f.splat(state.factor)));
             totals = f.add(totals, weights);
             f.store(f.mul(weights, f.load(&value_scales[at..])), &mut row[at..]);
         }

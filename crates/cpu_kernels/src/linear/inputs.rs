@@ -76,7 +76,7 @@ fn quantize_inputs<S: Simd, const GROUP: usize>(
         hadamard::<S, GROUP>(simd, &mut group);
     }
     let step = peak::<S, GROUP>(simd, &group) * (1.0 / BYTE_LIMITS.1);
-    let (codes, code_sum) = to_codes::<S, GROUP>(simd, &group, step, BYTE_LIMITS);
+    let (codes, code_sum) = to_codes::<S, GROUP>(simd, &group, step, None);
     let scale = if rotated { step / GROUP as f32 } else { step };
     let correction = code_sum.wrapping_mul(-format.bias(simd));
     let packed_correction = correction.wrapping_mul(17);

@@ -74,18 +74,21 @@ fn round_within<S: Simd>(simd: S, x: S::F32, factor: f32, limits: (f32, f32)) ->
     f.round_ties_even(f.clamp(f.mul(x, f.splat(factor)), f.splat(limits.0), f.splat(limits.1)))
 }
 
-/// The codes nearest to `group / scale` within `limits`, and their sum.
+/// The codes nearest to `group / scale`, and their sum. Without `limits` they must fit a byte.
 #[inline(always)]
 pub(super) fn to_codes<S: Simd, const GROUP: usize>(
     simd: S,
     group: &Group<S>,
     scale: f32,
-    limits: (f32, f32),
+    limits: Option<(f32, f32)>,
 ) -> ([i8; GROUP], i32) {
     let factor = if scale.is_normal() { scale.recip() } else { 0.0 };
     let (mut codes, mut sums) = ([0; GROUP], simd.i32().zero());
     for vector in 0..GROUP / S::LANES {
-        let rounded = simd.f32().to_int_trunc(round_within(simd, group[vector], factor, limits));
+        let rounded = simd.f32().to_int_round(match limits {
+            Some(limits) => round_within(simd, group[vector], factor, limits),
+            None => simd.f32().mul(group[vector], simd.f32().splat(factor)),
+        });
         sums = simd.i32().add(sums, rounded);
         let lanes = rounded.to_array();
         for lane in 0..S::LANES {
@@ -113,7 +116,7 @@ pub(super) fn quantize_weights<S: Simd, const GROUP: usize>(
         _ => (peak / BYTE_LIMITS.1, BYTE_LIMITS),
     };
     let scale = f16::from_f32(scale).to_f32();
-    (to_codes::<S, GROUP>(simd, &group, scale, limits).0, scale)
+    (to_codes::<S, GROUP>(simd, &group, scale, Some(limits)).0, scale)
 }
 
 /// The scale with the least squared error among a few ways of rounding. With sixteen levels it
