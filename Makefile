@@ -13,7 +13,7 @@ export HF_HUB_DISABLE_TELEMETRY := 1
 
 QUESTION := Tom has 5 boxes of 6 pencils. He gives away 8 pencils. How many pencils does he have left?
 
-.PHONY: build demo test test-heavy test-emulated lint format bench
+.PHONY: build demo test test-heavy test-emulated soak lint format bench wheel test-wheel
 
 build: $(BIN)/maturin
 	VIRTUAL_ENV=$(abspath $(VENV)) $(BIN)/maturin develop --locked --extras "$(EXTRAS)"
@@ -21,7 +21,7 @@ build: $(BIN)/maturin
 demo: build
 	$(BIN)/scaffold-cpu ask "$(QUESTION)" --samples 8 --seed 0
 
-test lint format bench: EXTRAS := $(TEST_EXTRAS)
+test soak lint format bench: EXTRAS := $(TEST_EXTRAS)
 
 test: build
 	cargo test $(RUST_TESTS)
@@ -35,6 +35,9 @@ test-heavy: $(BIN)/maturin
 
 test-emulated:
 	scripts/test-emulated.sh
+
+soak: build
+	SOAK_REQUESTS=10000 $(BIN)/pytest tests/test_soak.py
 
 lint: build
 	cargo fmt --all --check
@@ -52,6 +55,16 @@ bench: build
 	$(BIN)/python -m benchmarks all --results benchmarks/results --chart docs/performance.svg \
 		$(if $(TEXT),--text $(TEXT))
 	cargo run --release --locked -p cpu_kernels --example roofline
+
+# Linux only. zig links against an old glibc, and cross-builds: TARGET=aarch64-unknown-linux-gnu.
+wheel: $(BIN)/maturin
+	$(BIN)/pip install --quiet ziglang
+	PATH="$(abspath $(BIN)):$$PATH" maturin build --release --locked --strip --zig \
+		--compatibility manylinux2014 --out dist $(if $(TARGET),--target $(TARGET))
+	$(BIN)/maturin sdist --out dist
+
+test-wheel: wheel
+	scripts/check-install.sh dist/*_$$(uname -m).whl
 
 $(BIN)/maturin:
 	$(PYTHON) -m venv $(VENV)

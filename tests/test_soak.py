@@ -1,0 +1,120 @@
+"""Mixed traffic with faults, on a pool too small for it. `make soak` runs the long version."""
+
+import asyncio
+import gc
+import os
+import random
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import psutil
+import pytest
+from scaffold_cpu import LLM, Looper, RequestError, SamplingParams
+from support.waiting import wait_until, wait_until_idle
+
+REQUESTS = int(os.environ.get("SOAK_REQUESTS", 240))
+THREADS = COROUTINES = 6
+POOL_PAGES = 8
+# The allocator keeps some of what it has freed, whatever the number of requests.
+MEMORY_SLACK = 32 << 20
+FATES = ["finish"] * 4 + ["stream", "cancel", "drop", "bad"]
+FAULTS = [{"temperature": -1.0}, {"stop": [""]}, {"logit_bias": {10**6: 1.0}}, {"n": 0}]
+
+
+def random_request(rng):
+    # Few distinct tokens, so that prefixes collide.
+    stem = random.Random(rng.randrange(3)).choices(range(300, 303), k=rng.randrange(60))
+    params = SamplingParams(
+        max_tokens=rng.randrange(1, 14),
+        temperature=rng.choice([0.0, 0.8, 1.2]),
+        seed=rng.randrange(1000),
+        n=rng.choice([1, 1, 1, 2]),
+        stop=rng.choice([None, [" the"]]),
+        prompt_logprobs=rng.choice([None] * 7 + [1]),
+    )
+    return [*stem, *rng.choices(range(300, 303), k=rng.randrange(1, 6))], params
+
+
+def answer(result):
+    return [(o.token_ids, o.text, o.cumulative_logprob, o.finish_reason) for o in result.outputs]
+
+
+class Traffic:
+    def __init__(self, llm):
+        self.llm = llm
+        self.accepted = []
+        requests = [random_request(random.Random(seed)) for seed in range(20 + REQUESTS // 50)]
+        self.catalogue = [(*request, answer(self.start(*request).result())) for request in requests]
+
+    def start(self, prompt, params, streaming=False):
+        result = self.llm.generate_async(prompt, params, streaming)
+        self.accepted.extend((result.request_id, index) for index in range(params.n))
+        return result
+
+    async def one_request(self, seed, blocking):
+        rng = random.Random(seed)
+        fate, (prompt, params, alone) = rng.choice(FATES), rng.choice(self.catalogue)
+        if fate == "bad":
+            with pytest.raises(RequestError):
+                self.start(prompt, replace(params, **rng.choice(FAULTS)))
+            return
+        result = self.start(prompt, params, streaming=fate in ("stream", "drop"))
+        if fate == "drop":
+            next(result) if blocking else await anext(result)
+            return
+        if fate == "cancel":
+            await asyncio.sleep(rng.random() * 0.05)
+            result.abort()
+        if fate == "stream" and not blocking:
+            async for _ in result:
+                pass
+        result.result() if blocking else await result
+        for actual, expected in zip(answer(result), alone, strict=True):
+            if actual[-1] == "cancelled":
+                assert fate == "cancel" and actual[0] == expected[0][: len(actual[0])]
+            else:
+                assert actual == expected
+
+    def run(self, seeds):
+        seeds = iter(seeds)
+
+        async def client(blocking):
+            for seed in seeds:
+                await self.one_request(seed, blocking)
+
+        async def coroutines():
+            await asyncio.gather(*(client(blocking=False) for _ in range(COROUTINES)))
+
+        with ThreadPoolExecutor(THREADS) as threads:
+            running = [threads.submit(asyncio.run, client(blocking=True)) for _ in range(THREADS)]
+            asyncio.run(coroutines())
+            for thread in running:
+                thread.result()
+        gc.collect()
+        wait_until_idle(self.llm)
+
+
+@pytest.mark.timeout(300 + REQUESTS // 5)
+def test_every_request_ends_once_and_nothing_is_left_behind(llm, model_dir, monkeypatch):
+    endings, pull_tokens = Counter(), Looper.pull_tokens
+
+    def counting_pull(looper, timeout=None):
+        steps = pull_tokens(looper, timeout)
+        endings.update((step.request_id, step.index) for step in steps if step.is_final)
+        return steps
+
+    monkeypatch.setattr(Looper, "pull_tokens", counting_pull)
+    process = psutil.Process()
+    threads = {thread.id for thread in process.threads()}
+    with LLM(model_dir, kv_cache_bytes=POOL_PAGES * llm.model_info.kv_page_bytes) as crowded:
+        traffic = Traffic(crowded)
+        traffic.run(range(REQUESTS // 4))
+        warm = process.memory_info().rss
+        traffic.run(range(REQUESTS // 4, REQUESTS))
+        stats = crowded.stats()
+        assert stats.preemptions > 0 and stats.cached_tokens > 0
+        assert (stats.running, stats.waiting, stats.kv_pages_in_use) == (0, 0, 0)
+        assert process.memory_info().rss < warm + MEMORY_SLACK
+    assert endings == Counter(traffic.accepted)
+    wait_until(lambda: {thread.id for thread in process.threads()} <= threads)
