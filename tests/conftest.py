@@ -1,6 +1,7 @@
 """Fixtures for the whole suite. The real model is loaded once and shared."""
 
 import os
+import signal
 
 import pytest
 from scaffold_cpu import LLM, _hub
@@ -8,6 +9,8 @@ from scaffold_cpu._model_files import Parts
 from support.checkpoints import write_checkpoint
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+# A background job ignores Ctrl-C, which the processes that tests interrupt would inherit.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")
