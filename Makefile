@@ -13,7 +13,7 @@ export HF_HUB_DISABLE_TELEMETRY := 1
 
 QUESTION := Tom has 5 boxes of 6 pencils. He gives away 8 pencils. How many pencils does he have left?
 
-.PHONY: build demo test test-heavy test-emulated soak lint format bench
+.PHONY: build demo test test-heavy test-emulated soak lint format bench wheel test-wheel
 
 build: $(BIN)/maturin
 	VIRTUAL_ENV=$(abspath $(VENV)) $(BIN)/maturin develop --locked --extras "$(EXTRAS)"
@@ -55,6 +55,16 @@ bench: build
 	$(BIN)/python -m benchmarks all --results benchmarks/results --chart docs/performance.svg \
 		$(if $(TEXT),--text $(TEXT))
 	cargo run --release --locked -p cpu_kernels --example roofline
+
+# Linux only. zig links against an old glibc, and cross-builds: TARGET=aarch64-unknown-linux-gnu.
+wheel: $(BIN)/maturin
+	$(BIN)/pip install --quiet ziglang
+	PATH="$(abspath $(BIN)):$$PATH" maturin build --release --locked --strip --zig \
+		--compatibility manylinux2014 --out dist $(if $(TARGET),--target $(TARGET))
+	$(BIN)/maturin sdist --out dist
+
+test-wheel: wheel
+	scripts/check-install.sh dist/*_$$(uname -m).whl
 
 $(BIN)/maturin:
 	$(PYTHON) -m venv $(VENV)
