@@ -9,12 +9,13 @@ import ray
 from ray.exceptions import GetTimeoutError, RayError, RayTaskError
 
 from scaffold_cpu import _native
+from scaffold_cpu._checks import require_positive
 from scaffold_cpu._engine import ModelSource
 from scaffold_cpu._native import EngineError, ModelLoadError, RequestError
 
 from .ray_session import use_ray
 from .replica import Loaded, Replica, Reply
-from .settings import TIMEOUT_VARIABLE, Stopwatch, peer_timeout, require_count, share_of_cores
+from .settings import TIMEOUT_VARIABLE, Stopwatch, peer_timeout, share_of_cores
 
 _log = logging.getLogger("scaffold_cpu")
 
@@ -55,7 +56,7 @@ def running_actors(
     """`count` replicas with the model loaded, which are killed afterwards."""
     timeout, threads = peer_timeout(), options.get("num_threads")
     if threads is not None:
-        require_count("num_threads", threads)
+        require_positive(num_threads=threads)
     with ExitStack() as stack:
         if stack.enter_context(use_ray(address, local_cpus=count)):
             source.locate()  # One download, with one progress bar, for all of them.

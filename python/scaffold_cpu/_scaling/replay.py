@@ -7,9 +7,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 from scaffold_cpu import _native
+from scaffold_cpu._checks import require_positive
 from scaffold_cpu._native import RequestError
-
-from .settings import require_count
 
 
 class Refusal(str):
@@ -33,7 +32,7 @@ class ReplayableRequest:
         except (pickle.PicklingError, TypeError, AttributeError) as error:
             raise RequestError(f"the request cannot be sent to a replica: {error}") from error
         self._samples = 1 if fields["n"] is None else fields["n"]
-        require_count("n", self._samples)
+        require_positive(n=self._samples)
         self._delivered: dict[int, list[int | None]] = {}
         self._replayed: dict[int, int] = {}
         self._ended: set[int] = set()

@@ -1,9 +1,8 @@
-"""What ranks and replicas have in common: counts, shares of cores, and patience."""
+"""What ranks and replicas have in common: shares of cores, and patience."""
 
 import math
 import os
 import time
-from typing import Any
 
 from scaffold_cpu._native import RequestError
 
@@ -11,11 +10,6 @@ TIMEOUT_VARIABLE = "SCAFFOLD_CPU_PEER_TIMEOUT"
 _DEFAULT_TIMEOUT_SECONDS = 60.0
 # Far longer than any one sleep between two looks at a peer.
 _LONGEST_TICK_SECONDS = 1.0
-
-
-def require_count(name: str, value: Any) -> None:
-    if isinstance(value, bool) or not isinstance(value, int) or value < 1:
-        raise RequestError(f"{name} must be a whole number of at least 1, not {value!r}")
 
 
 def share_of_cores(cores: int, processes: int, index: int) -> int:

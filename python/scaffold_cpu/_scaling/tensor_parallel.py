@@ -11,11 +11,12 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 from scaffold_cpu import _native
+from scaffold_cpu._checks import require_positive
 from scaffold_cpu._engine import ModelFiles, ModelSource
 from scaffold_cpu._native import EngineError, ModelLoadError, RequestError
 from scaffold_cpu.tokenizer import Tokenizer
 
-from .settings import require_count, share_of_cores
+from .settings import share_of_cores
 
 if TYPE_CHECKING:
     from .mpi_world import World
@@ -40,7 +41,7 @@ def start(
     size: int, source: ModelSource, options: dict[str, Any]
 ) -> tuple[_native.Engine, Tokenizer]:
     """Return on rank 0. The others serve its engine, and then raise `SystemExit`."""
-    require_count("tensor_parallel_size", size)
+    require_positive(tensor_parallel_size=size)
     _require_world_of(size)
     if size == 1:
         return source.locate().load(options)

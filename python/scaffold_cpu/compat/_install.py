@@ -5,6 +5,7 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
+from scaffold_cpu._checks import require_positive
 from scaffold_cpu.compat import _overrides
 from scaffold_cpu.compat._importer import PACKAGE, UpstreamFinder
 
@@ -25,8 +26,8 @@ def install(
     overrides that are given, but a process cannot switch to another checkout.
     """
     package = None if checkout is None else _find_package(checkout)
-    if max_tokens is not None and (type(max_tokens) is not int or max_tokens < 1):
-        raise ValueError(f"max_tokens must be a whole number from 1, not {max_tokens!r}")
+    if max_tokens is not None:
+        require_positive(max_tokens=max_tokens)
 
     installed = next((each for each in sys.meta_path if isinstance(each, UpstreamFinder)), None)
     if installed is None:

@@ -1,6 +1,7 @@
 """Inference-time methods, with the interface of `tensorrt_llm.scaffolding`.
 
 A controller yields tasks, workers fill them in, and `ScaffoldingLlm` connects the two.
+The names in `__all__` are the public ones. The modules that define them are not.
 """
 
 from .answers import (
@@ -30,11 +31,12 @@ from .messages import (
     UserMessage,
 )
 from .openai_worker import OpenaiWorker
+from .prompts import chat_prompt
 from .ray_worker import RayWorker
 from .result import AbortedError, ScaffoldingResult
 from .scaffolding_llm import ScaffoldingLlm
 from .scope import ExecutionScope, current_scope
-from .strategies import Strategy, chat_prompt
+from .strategies import Strategy
 from .task import (
     ChatTask,
     DropKVCacheTask,

@@ -5,7 +5,8 @@ import time
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from .controller import require_positive
+from scaffold_cpu._checks import require_positive
+
 from .result import ScaffoldingResult
 from .scaffolding_llm import ScaffoldingLlm
 from .task import Prompt

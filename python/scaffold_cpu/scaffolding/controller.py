@@ -92,9 +92,3 @@ def only_task(tasks: Sequence[_TaskT]) -> _TaskT:
     if len(tasks) != 1:
         raise ValueError(f"this controller takes one task at a time, not {len(tasks)}")
     return tasks[0]
-
-
-def require_positive(**counts: int) -> None:
-    for name, value in counts.items():
-        if not isinstance(value, int) or value < 1:
-            raise ValueError(f"{name} must be a whole number of at least 1, not {value!r}")

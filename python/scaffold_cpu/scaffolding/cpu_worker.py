@@ -11,9 +11,10 @@ from typing import Any
 from scaffold_cpu import LLM, RequestError, SamplingParams, Tokenizer
 
 from . import upstream
+from .chat import add_reply, tool_options
 from .generation import Generation
-from .messages import AssistantMessage, as_dict
-from .sampling import known_settings, prompt_of, require_one_sample, sampling_settings
+from .prompts import prompt_of
+from .sampling import known_settings, require_one_sample, sampling_settings
 from .scope import current_scope
 from .seeds import derive_seed
 from .streaming import step_stream
@@ -106,23 +107,16 @@ class CpuWorker(Worker):
         return await step_stream(task, lambda: self._submit(task))
 
     async def _chat(self, task: ChatTask) -> TaskStatus:
-        tools = [as_dict(tool) for tool in task.tools] if task.tools else None
         result = await asyncio.to_thread(
             self.llm.chat_async,
             message_dicts(task.messages),
             self.convert_task_params(task),
-            tools=tools,
-            tool_choice=getattr(task, "tool_choice", None),
             streaming=True,
+            **tool_options(task),
         )
         await Generation(result).finish(task)
         output = result.outputs[0]
-        thoughts = output.reasoning_content
-        reply = upstream.counterpart(task, AssistantMessage)(
-            output.text, thoughts, thoughts, output.tool_calls or None
-        )
-        reply.finish_reason = output.finish_reason
-        task.messages.append(reply)
+        add_reply(task, output.text, output.reasoning_content, output.tool_calls)
         task.prompt_tokens_num = len(result.prompt_token_ids)
         task.completion_tokens_num = len(output.token_ids)
         task.reasoning_tokens_num = output.reasoning_tokens

@@ -5,10 +5,10 @@ from typing import Any
 from scaffold_cpu import GuidedDecodingParams, RequestError
 from scaffold_cpu.guided_decoding import json_schema, plain_form
 
-from . import upstream
-from .messages import AssistantMessage, as_dict
+from .chat import add_reply, tool_options
 from .openai_reply import Reply
-from .sampling import prompt_of, require_one_sample, sampling_settings
+from .prompts import prompt_of
+from .sampling import require_one_sample, sampling_settings
 from .streaming import step_stream
 from .task import (
     ChatTask,
@@ -71,22 +71,13 @@ class OpenaiWorker(Worker):
         params = self.convert_task_params(task)
         if (alternatives := params.get("logprobs")) is not None:
             params.update(logprobs=True, top_logprobs=alternatives)
-        if task.tools:
-            params["tools"] = [as_dict(tool) for tool in task.tools]
-        if (tool_choice := getattr(task, "tool_choice", None)) is not None:
-            params["tool_choice"] = tool_choice
         reply = await _request(
             self.async_client.chat.completions,
-            {"messages": message_dicts(task.messages), **params},
+            {"messages": message_dicts(task.messages), **params, **tool_options(task)},
             stream=task.streaming_output_flag,
         )
         await reply.finish(task)
-
-        message = upstream.counterpart(task, AssistantMessage)(
-            reply.text, reply.reasoning or None, reply.reasoning or None, reply.tool_calls or None
-        )
-        message.finish_reason = task.finish_reason
-        task.messages.append(message)
+        add_reply(task, reply.text, reply.reasoning, reply.tool_calls)
         task.prompt_tokens_num = reply.prompt_tokens
         task.completion_tokens_num = reply.completion_tokens
         task.reasoning_tokens_num = reply.reasoning_tokens

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from scaffold_cpu import LLM, EngineError, EngineStats, RequestError, SamplingParams, Tokenizer
+from scaffold_cpu._checks import require_positive
 from scaffold_cpu._engine import Engine, ModelSource
 from scaffold_cpu._scaling.replay import Refusal
 from scaffold_cpu._scaling.replicated_engine import ReplicatedEngine
-from scaffold_cpu._scaling.settings import require_count
 
 from .cpu_worker import CpuWorker
 from .task import Task, TaskStatus
@@ -37,7 +37,7 @@ class RayWorker(CpuWorker):
         sampling_params: SamplingParams | Mapping[str, Any] | None = None,
         **options: Any,
     ) -> None:
-        require_count("replicas", replicas)
+        require_positive(replicas=replicas)
         if isinstance(model, LLM):
             raise RequestError("each replica loads the model itself: give its name, not an LLM")
         if address is not None and not (isinstance(address, str) and address):

@@ -1,4 +1,4 @@
-"""Reads a task's prompt and sampling settings, in the terms of `SamplingParams`."""
+"""Reads a task's sampling settings, in the terms of `SamplingParams`."""
 
 from collections.abc import Mapping
 from dataclasses import fields
@@ -6,7 +6,7 @@ from typing import Any
 
 from scaffold_cpu import RequestError, SamplingParams
 
-from .task import Task, is_set
+from .task import is_set
 
 SAMPLING_FIELDS = frozenset(field.name for field in fields(SamplingParams))
 
@@ -25,26 +25,6 @@ _SAME_NAME = (
     "return_context_logits",
     "n",
 )
-
-
-def prompt_of(task: Any) -> str | list[int]:
-    """Text wins over ids, because controllers reuse a task by giving it a new `input_str`."""
-    text, token_ids = getattr(task, "input_str", None), getattr(task, "input_tokens", None)
-    if getattr(task, "skip_tokenizer", False):
-        if token_ids is None:
-            raise RequestError("a task with skip_tokenizer needs input_tokens")
-    elif text is not None:
-        if not isinstance(text, str):
-            raise RequestError(f"input_str must be a string, not {type(text).__name__}")
-        return text
-    elif token_ids is None:
-        raise RequestError("a task needs input_str or input_tokens")
-    return list(token_ids)
-
-
-def prompt_token_ids(task: Task, tokenizer: Any) -> list[int]:
-    prompt = prompt_of(task)
-    return list(tokenizer.encode(prompt)) if isinstance(prompt, str) else prompt
 
 
 def sampling_settings(task: Any) -> dict[str, Any]:

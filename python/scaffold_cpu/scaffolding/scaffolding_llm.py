@@ -9,7 +9,9 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, overload
 
-from .controller import Controller, require_positive
+from scaffold_cpu._checks import require_positive
+
+from .controller import Controller
 from .request import Request, distinct
 from .result import AbortedError, ScaffoldingResult
 from .scope import ExecutionScope

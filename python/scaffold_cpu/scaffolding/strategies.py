@@ -5,14 +5,14 @@ import inspect
 import operator
 import runpy
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
-from scaffold_cpu import Tokenizer
+from scaffold_cpu._checks import require_positive
 
 from . import answers
 from .answers import ExtractAnswer, SameAnswer
-from .controller import Controller, require_positive
+from .controller import Controller
 from .controllers.beam import BeamSearchController
 from .controllers.best_of_n import BestOfNController
 from .controllers.deepconf import DeepConfController
@@ -93,25 +93,6 @@ class Strategy:
         return any(p.name == option or p.kind is p.VAR_KEYWORD for p in parameters)
 
 
-def chat_prompt(
-    tokenizer: Tokenizer, messages: Sequence[Mapping[str, Any]], **template_options: Any
-) -> str | list[int]:
-    """A conversation as a prompt for `ScaffoldingLlm`, with no second BOS token.
-
-    It is text wherever text gives the right ids, because most controllers read `input_str`.
-    """
-    options = {"add_generation_prompt": True, **template_options}
-    text = tokenizer.apply_chat_template(messages, tokenize=False, **options)
-    return rendered_prompt(tokenizer, text)
-
-
-def rendered_prompt(tokenizer: Tokenizer, text: str) -> str | list[int]:
-    """The prompt that gives the ids of `text`, which has its special tokens already."""
-    token_ids = tokenizer.encode(text, add_special_tokens=False)
-    without_first = text.removeprefix(tokenizer.decode(token_ids[:1]))
-    return next((t for t in (text, without_first) if tokenizer.encode(t) == token_ids), token_ids)
-
-
 def _sampler(sampling_params: Settings) -> NativeGenerationController:
     return NativeGenerationController(DEFAULT_SAMPLING | sampling_params)
 
@@ -180,6 +161,14 @@ _BUILT_IN: dict[str, Callable[..., Any]] = {
     "beam": _beam,
 }
 STRATEGY_NAMES = tuple(_BUILT_IN)
+
+
+def default_samples(name: str) -> int | None:
+    """How many samples a built-in strategy draws unless it is told. None for any other."""
+    if name not in _BUILT_IN:
+        return None
+    option = inspect.signature(_BUILT_IN[name]).parameters.get("samples")
+    return 1 if option is None else int(option.default)
 
 
 def _refuse_randomness(settings: Settings) -> None:

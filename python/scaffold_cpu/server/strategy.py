@@ -19,8 +19,8 @@ from scaffold_cpu.scaffolding import (
     Strategy,
 )
 from scaffold_cpu.scaffolding.controller import Step
+from scaffold_cpu.scaffolding.prompts import rendered_prompt
 from scaffold_cpu.scaffolding.seeds import derive_seed
-from scaffold_cpu.scaffolding.strategies import rendered_prompt
 from scaffold_cpu.scaffolding.task import SETTING_FIELDS, Prompt, is_set
 from scaffold_cpu.server.errors import ApiError
 from scaffold_cpu.server.jobs import Update, Usage

@@ -5,9 +5,12 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..controller import Controller, Steps, only_task, require_positive
+from scaffold_cpu._checks import require_positive
+
+from ..controller import Controller, Steps, only_task
 from ..forking import fork
-from ..sampling import prompt_token_ids, sampling_settings
+from ..prompts import prompt_token_ids
+from ..sampling import sampling_settings
 from ..task import GenerationTask, adopt_output
 from .native import NativeGenerationController
 from .reward import scores_of

@@ -4,7 +4,9 @@ import copy
 from collections.abc import Sequence
 from typing import Any
 
-from ..controller import Controller, Steps, only_task, require_positive
+from scaffold_cpu._checks import require_positive
+
+from ..controller import Controller, Steps, only_task
 from ..forking import fork
 from ..task import GenerationTask, adopt_output
 from .reward import scores_of

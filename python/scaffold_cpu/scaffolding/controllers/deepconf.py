@@ -6,9 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from scaffold_cpu._checks import require_positive
+
 from .. import answers
 from ..answers import AnswerGroup
-from ..controller import Controller, Steps, require_positive
+from ..controller import Controller, Steps
 from ..forking import fork
 from ..task import GenerationTask, StreamGenerationTask, is_open_stream
 from .streams import as_streams, cancel, require_started

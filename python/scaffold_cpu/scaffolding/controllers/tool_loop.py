@@ -4,7 +4,9 @@ from collections.abc import Generator, Sequence
 from enum import Enum
 from typing import Any
 
-from ..controller import Controller, Step, Steps, only_task, require_positive
+from scaffold_cpu._checks import require_positive
+
+from ..controller import Controller, Step, Steps, only_task
 from ..messages import ToolMessage
 from ..task import ChatTask, MCPCallTask, Prompt, ScaffoldingOutput
 

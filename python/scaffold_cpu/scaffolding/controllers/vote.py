@@ -5,9 +5,11 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
+from scaffold_cpu._checks import require_positive
+
 from .. import answers
 from ..answers import AnswerGroup, ExtractAnswer, SameAnswer
-from ..controller import Controller, Steps, require_positive
+from ..controller import Controller, Steps
 from ..forking import fork
 from ..task import GenerationTask, adopt_output
 
