@@ -58,12 +58,15 @@ class ModelSource:
 
     def absolute(self) -> "ModelSource":
         """The same model, for a process that has another working directory."""
-        return replace(self, model=_absolute(self.model), tokenizer=_absolute(self.tokenizer))
+        return replace(
+            self, model=absolute_name(self.model), tokenizer=absolute_name(self.tokenizer)
+        )
 
 
 StartEngine = Callable[[ModelSource, dict[str, Any]], tuple[Engine, Tokenizer]]
 
 
-def _absolute(name: Any) -> Any:
+def absolute_name(name: Any) -> Any:
+    """A local path made absolute. Anything else, such as a Hub id, stays as it is."""
     is_path = isinstance(name, str | os.PathLike) and os.path.exists(name)
     return os.path.abspath(name) if is_path else name

@@ -72,8 +72,7 @@ def _ask(args: argparse.Namespace) -> None:
 
 
 def _as_chat(llm: LLM, question: str) -> str | list[int]:
-    if llm.tokenizer.chat_template is None:
-        raise ValueError("the model has no chat template: use an instruction-tuned one, or --raw")
+    options.require_chat_template(llm.tokenizer)
     content = f"{question.strip()}\n{_INSTRUCTION}"
     return chat_prompt(llm.tokenizer, [{"role": "user", "content": content}])
 

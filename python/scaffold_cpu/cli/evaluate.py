@@ -3,7 +3,6 @@
 import argparse
 import hashlib
 import json
-import os
 import sys
 from collections import defaultdict
 from contextlib import ExitStack, closing
@@ -14,6 +13,7 @@ from typing import Any
 
 from tqdm import tqdm
 
+from scaffold_cpu._engine import absolute_name
 from scaffold_cpu.cli import options
 from scaffold_cpu.cli.terminal import one_line, printable
 from scaffold_cpu.evaluation import plot
@@ -25,7 +25,12 @@ from scaffold_cpu.evaluation.results import Result, ResultsFile, Run, read_run
 from scaffold_cpu.evaluation.runner import Evaluation, Failure
 from scaffold_cpu.evaluation.summary import compare, format_table, summarise
 from scaffold_cpu.scaffolding import CpuWorker, RayWorker
-from scaffold_cpu.scaffolding.strategies import DEFAULT_SAMPLES, DEFAULT_SAMPLING, STRATEGY_NAMES
+from scaffold_cpu.scaffolding.strategies import (
+    DEFAULT_SAMPLES,
+    DEFAULT_SAMPLING,
+    STRATEGY_NAMES,
+    default_samples,
+)
 
 # Enough to keep the multipliers full. More would only use memory and put off the first result.
 _SAMPLES_IN_FLIGHT = 32
@@ -141,8 +146,8 @@ def _solve(
         print(f"resuming: {done} done, {len(todo)} to go", file=sys.stderr)
     elapsed = max((result.elapsed for result in results), default=0.0)
     with _load_worker(args) as worker:
-        if not args.raw and worker.tokenizer.chat_template is None:
-            raise ValueError("the model has no chat template: use an instruct model, or --raw")
+        if not args.raw:
+            options.require_chat_template(worker.tokenizer)
         # `disable=None` draws only on a terminal.
         progress = tqdm(total=done + len(todo), initial=done, unit="problem", disable=None)
         with progress, closing(evaluation.run(worker, todo, elapsed=elapsed)) as outcomes:
@@ -162,12 +167,8 @@ def _solve(
 def _load_worker(args: argparse.Namespace) -> CpuWorker:
     if not args.replicas:
         return options.load_worker(args)
-    return RayWorker(
-        args.model,
-        replicas=args.replicas,
-        address=args.ray_address,
-        sampling_params={"max_tokens": args.max_tokens or options.DEFAULT_MAX_TOKENS},
-        **options.engine_options(args),
+    return options.load_worker(
+        args, partial(RayWorker, replicas=args.replicas, address=args.ray_address)
     )
 
 
@@ -193,9 +194,7 @@ def _plan(args: argparse.Namespace) -> Evaluation:
 
 def _samples(args: argparse.Namespace) -> int | None:
     """None if that is up to the user's factory."""
-    if args.samples or args.strategy not in STRATEGY_NAMES:
-        return int(args.samples) if args.samples else None
-    return 1 if args.strategy in ("greedy", "dynasor") else DEFAULT_SAMPLES
+    return args.samples or default_samples(args.strategy)
 
 
 def _settings(args: argparse.Namespace, evaluation: Evaluation) -> dict[str, Any]:
@@ -204,7 +203,7 @@ def _settings(args: argparse.Namespace, evaluation: Evaluation) -> dict[str, Any
     shots = [(shot.question, shot.solution) for shot in prompt_format.shots]
     samples_randomly = args.strategy in STRATEGY_NAMES and args.strategy != "greedy"
     return {
-        "model": os.path.abspath(args.model) if os.path.exists(args.model) else args.model,
+        "model": absolute_name(args.model),
         "revision": args.revision,
         "tokenizer": args.tokenizer,
         "quantization": args.quantization or "auto",

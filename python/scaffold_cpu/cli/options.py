@@ -4,8 +4,10 @@ import argparse
 import os
 import re
 import sys
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
+from scaffold_cpu import Tokenizer
 from scaffold_cpu.scaffolding import CpuWorker, Strategy
 from scaffold_cpu.scaffolding.strategies import DEFAULT_SAMPLES, DEFAULT_SAMPLING, STRATEGY_NAMES
 
@@ -116,10 +118,15 @@ def choose_strategy(
     )
 
 
-def load_worker(args: argparse.Namespace) -> CpuWorker:
+def load_worker(args: argparse.Namespace, make: Callable[..., CpuWorker] = CpuWorker) -> CpuWorker:
     """The model of `--model`. The token limit also covers tasks that a user's controller makes."""
     limit = {"max_tokens": args.max_tokens or DEFAULT_MAX_TOKENS}
-    return CpuWorker(args.model, sampling_params=limit, **engine_options(args))
+    return make(args.model, sampling_params=limit, **engine_options(args))
+
+
+def require_chat_template(tokenizer: Tokenizer) -> None:
+    if tokenizer.chat_template is None:
+        raise ValueError("the model has no chat template: use an instruction-tuned one, or --raw")
 
 
 def _add_group(

@@ -11,7 +11,7 @@ from typing import Any
 import scaffold_cpu
 from scaffold_cpu.compat._hooks import name_the_extra
 
-_logger = logging.getLogger("scaffold_cpu.compat")
+_log = logging.getLogger("scaffold_cpu.compat")
 
 # These, and every option that ends in "_config". Any other name goes to the engine, which
 # refuses what it does not know, so that a misspelling is still caught.
@@ -106,7 +106,7 @@ class LLM(scaffold_cpu.LLM):
             if name in _GPU_OPTIONS or name.endswith("_config")
         }
         if gpu_options:
-            _logger.warning("ignoring GPU options: %s", ", ".join(gpu_options))
+            _log.warning("ignoring GPU options: %s", ", ".join(gpu_options))
         if isinstance(tokenizer, str | os.PathLike):
             options["tokenizer"], tokenizer = tokenizer, None
         super().__init__(model, **options)

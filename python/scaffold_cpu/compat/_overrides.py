@@ -12,11 +12,12 @@ from types import ModuleType
 from typing import Any
 
 from scaffold_cpu import Looper, SamplingParams, Tokenizer, _hub
+from scaffold_cpu._engine import absolute_name
 from scaffold_cpu._model_files import Parts
 from scaffold_cpu.compat._hooks import when_imported
 from scaffold_cpu.looper import Request
 
-_logger = logging.getLogger("scaffold_cpu.compat")
+_log = logging.getLogger("scaffold_cpu.compat")
 
 # The key None stands for every model that no other key names.
 _replacements: dict[str | None, str] = {}
@@ -28,7 +29,7 @@ def replace_models(model: str | os.PathLike[str] | Mapping[Any, str]) -> None:
     _replacements.clear()
     for old, new in pairs:
         # A script may change its working directory before it loads anything.
-        name = os.path.abspath(new) if os.path.exists(new) else os.fspath(new)
+        name = os.fspath(absolute_name(new))
         _replacements[None if old is None else os.path.normpath(old)] = name
     _patch_loaders()
 
@@ -41,7 +42,7 @@ def cap_tokens(max_tokens: int) -> None:
 
 @cache
 def _say_once(message: str) -> None:
-    _logger.warning("%s", message)
+    _log.warning("%s", message)
 
 
 def _replacement(model: object) -> str | None:

@@ -13,7 +13,7 @@ from types import TracebackType
 
 from scaffold_cpu.compat._hooks import name_the_extra
 
-_logger = logging.getLogger("scaffold_cpu.compat")
+_log = logging.getLogger("scaffold_cpu.compat")
 
 
 def run_script(script: str, arguments: Sequence[str]) -> int:
@@ -65,5 +65,5 @@ def _stop_forgotten_runtimes() -> None:
         if issubclass(type(each), module.ScaffoldingLlm):
             thread = getattr(each, "main_loop_thread", None)
             if thread is not None and thread.is_alive() and not thread.daemon:
-                _logger.warning("stopping a ScaffoldingLlm that the program did not shut down")
+                _log.warning("stopping a ScaffoldingLlm that the program did not shut down")
                 each.shutdown()

@@ -1,5 +1,7 @@
 """The mistakes an evaluation reports."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -10,6 +12,15 @@ class FileError(ValueError):
     def __init__(self, path: Path, cause: str, *, line: int | None = None) -> None:
         place = str(path) if line is None else f"{path}, line {line}"
         super().__init__(f"{place}: {cause}")
+
+
+@contextmanager
+def opening(path: Path) -> Iterator[None]:
+    """Report the system's refusal as a `FileError`."""
+    try:
+        yield
+    except OSError as error:
+        raise FileError(path, error.strerror or str(error)) from error
 
 
 def require_eval_extra(module: str) -> None:

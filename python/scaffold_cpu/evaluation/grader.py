@@ -11,7 +11,7 @@ from contextlib import suppress
 from .answers import normalised
 from .errors import require_eval_extra
 
-_logger = logging.getLogger(__name__)
+_log = logging.getLogger(__name__)
 
 _DIGIT = re.compile(r"[0-9]")
 _INTEGER = re.compile(r"-?[0-9]+")
@@ -58,7 +58,7 @@ class Grader:
             watchdog.cancel()
         if not verdict:
             self.close()
-            _logger.warning("math-verify gave no verdict on %.60r, so it counts as wrong", answer)
+            _log.warning("math-verify gave no verdict on %.60r, so it counts as wrong", answer)
         return verdict.strip() == "True"
 
 

@@ -14,7 +14,7 @@ from scaffold_cpu.scaffolding import extract_answer_from_boxed
 from .errors import FileError
 from .tables import Row, read_rows
 
-_logger = logging.getLogger(__name__)
+_log = logging.getLogger(__name__)
 
 FINAL_ANSWER_MARK = "####"
 
@@ -115,12 +115,12 @@ def _uses_decimal_commas(path: Path, answers: list[tuple[Row, str]]) -> bool:
             cause = f"the answer {answer} is ambiguous; write {whole} or {decimal}"
             raise FileError(path, cause, line=row.line)
         if "," in answer and _ONE_GROUP.fullmatch(answer):
-            _logger.warning(
+            _log.warning(
                 "%s, line %d: %s is read as %s", path, row.line, answer, _plain_number(answer)
             )
     if clear:
         row, answer = clear[0]
-        _logger.warning("%s, line %d: the comma in %s is read as a point", path, row.line, answer)
+        _log.warning("%s, line %d: the comma in %s is read as a point", path, row.line, answer)
     return bool(clear)
 
 

@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import IO, Any
 
-from .errors import FileError
+from .errors import FileError, opening
 from .problems import Problem
 
 FORMAT = "scaffold-cpu-eval"
@@ -48,10 +48,8 @@ class Run:
 
 def read_run(path: Path) -> Run:
     """Read a results file, finished or not."""
-    try:
+    with opening(path):
         data = path.read_bytes()
-    except OSError as error:
-        raise FileError(path, error.strerror or str(error)) from error
     return _parse(path, data)[0]
 
 
@@ -61,11 +59,9 @@ class ResultsFile:
     def __init__(self, path: Path, settings: dict[str, Any], problems: Sequence[Problem]) -> None:
         self.path = path
         self._header = _line({"format": FORMAT, "version": VERSION, "settings": settings})
-        try:
+        with opening(path):
             path.parent.mkdir(parents=True, exist_ok=True)
             self._file = path.open("a+b")
-        except OSError as error:
-            raise FileError(path, error.strerror or str(error)) from error
         try:
             _lock(path, self._file)
             self.results = self._resume(problems)

@@ -8,7 +8,7 @@ from statistics import NormalDist
 
 from .results import Result, Run
 
-_logger = logging.getLogger(__name__)
+_log = logging.getLogger(__name__)
 
 CONFIDENCE = 0.95
 
@@ -63,7 +63,7 @@ def compare(runs: Mapping[str, Run]) -> list[Summary]:
     if not shared:
         raise ValueError("the runs have no finished problem in common")
     if any(each != shared for each in finished):
-        _logger.warning("comparing only the %d problems that every run has finished", len(shared))
+        _log.warning("comparing only the %d problems that every run has finished", len(shared))
     models = {str(run.settings.get("model")) for run in runs.values()}
     names_suffice = len({run.name for run in runs.values()}) == len(runs) and len(models) == 1
     return [

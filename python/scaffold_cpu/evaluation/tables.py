@@ -13,9 +13,9 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
-from .errors import FileError
+from .errors import FileError, opening
 
-_logger = logging.getLogger(__name__)
+_log = logging.getLogger(__name__)
 
 _DELIMITERS = ",;\t|"
 # UTF-32 comes first because its little-endian mark begins with that of UTF-16.
@@ -58,10 +58,8 @@ def read_rows(path: Path, is_header: Callable[[list[str]], bool]) -> list[Row]:
 
 
 def _read_text(path: Path) -> str:
-    try:
+    with opening(path):
         data = path.read_bytes()
-    except OSError as error:
-        raise FileError(path, error.strerror or str(error)) from error
     marked = next((name for bom, name in _BYTE_ORDER_MARKS.items() if data.startswith(bom)), None)
     if marked is None and b"\0" in data:
         cause = "a NUL byte, so this is not a text file; save it as JSONL, JSON or CSV in UTF-8"
@@ -73,7 +71,7 @@ def _read_text(path: Path) -> str:
         # A file with any real UTF-8 in it is damaged, and another encoding would garble the rest.
         if marked or not data.decode(errors="ignore").isascii():
             raise FileError(path, "the text is not valid Unicode", line=line) from error
-        _logger.warning("%s, line %d: not UTF-8, so the file is read as Windows-1252", path, line)
+        _log.warning("%s, line %d: not UTF-8, so the file is read as Windows-1252", path, line)
         text = data.decode("cp1252", errors="replace")
     # Old DOS tools end a file with Ctrl-Z.
     return re.sub(r"\r+\n|\r", "\n", text).removesuffix("\x1a")
