@@ -26,10 +26,10 @@ def wait_until_idle(engine):
     wait_until(idle)
 
 
-def run_python(source, *arguments, env=None):
+def run_python(source, *arguments, env=None, launcher=()):
     """Run a script in a fresh interpreter and return the `CompletedProcess`."""
     return subprocess.run(
-        [sys.executable, "-c", textwrap.dedent(source), *map(str, arguments)],
+        [*launcher, sys.executable, "-c", textwrap.dedent(source), *map(str, arguments)],
         env={**os.environ, **(env or {})},
         capture_output=True,
         text=True,
