@@ -4,13 +4,13 @@ import copy
 import pickle
 import threading
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from scaffold_cpu import EngineError, Looper, RequestError, SamplingParams
 from support.sampling import ENDLESS, exactly, random_prompt
-from support.waiting import HANG_SECONDS, wait_until_idle
+from support.waiting import HANG_SECONDS, wait_until, wait_until_idle
 
 
 @pytest.fixture
@@ -71,6 +71,29 @@ def test_a_stream_keeps_moving_during_a_long_prefill(looper):
 
     request_ids = [step.request_id for step in steps]
     assert request_ids[: request_ids.index(long)].count(stream) >= 4000 // 64
+
+
+def test_a_cancel_stops_decoding_and_prefill_within_a_step(looper):
+    stream = looper.submit([5], ENDLESS)
+    long = looper.submit(random_prompt(100_000), ENDLESS)
+    wait_until(lambda: looper.stats().prefill_tokens > 1)
+    looper.cancel(stream)
+    looper.cancel(long)
+    at_the_cancel = looper.stats()
+    wait_until_idle(looper)
+
+    assert looper.stats().generated_tokens <= at_the_cancel.generated_tokens + 1
+    assert looper.stats().prefill_tokens <= at_the_cancel.prefill_tokens + 64
+
+
+def test_sixteen_streams_share_every_step(looper):
+    streams = [looper.submit([token], ENDLESS) for token in range(16)]
+    wait_until(lambda: looper.stats().running == 16)
+    looper.pull_tokens(HANG_SECONDS)
+    steps = looper.pull_tokens(HANG_SECONDS)
+
+    # A pull takes whole steps of the engine.
+    assert Counter(step.request_id for step in steps) == dict.fromkeys(streams, len(steps) // 16)
 
 
 def test_shutdown_ends_requests_with_an_error_and_then_refuses_everything(looper):

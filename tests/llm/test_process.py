@@ -3,6 +3,7 @@
 import os
 import sys
 import textwrap
+from pathlib import Path
 
 import pytest
 from support.waiting import run_python
@@ -133,6 +134,19 @@ def test_the_default_thread_count_follows_the_affinity_mask(run):
         print(LLM(MODEL).stats().num_threads, LLM(MODEL, num_threads=3).stats().num_threads)
     """)
     assert process.stdout.split() == ["1", "3"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc/cpuinfo")
+def test_the_fastest_instruction_set_of_the_cpu_is_picked_and_reported(run):
+    flags = set(Path("/proc/cpuinfo").read_text().split())
+    needs = {
+        "avx512": {"avx512f", "avx512vl", "avx512bw", "avx512dq", "avx512_vnni"},
+        "avx2": {"avx2", "fma", "f16c"},
+        "neon": {"asimddp"},
+        "portable": set(),
+    }
+    process = run("print(LLM(MODEL).stats().isa)", env={"SCAFFOLD_CPU_ISA": ""})
+    assert process.stdout.strip() == next(isa for isa in needs if needs[isa] <= flags)
 
 
 def test_the_portable_path_can_be_forced_and_agrees_with_the_fast_one(run):

@@ -7,6 +7,7 @@ import socket
 import openai
 import pytest
 from scaffold_cpu.cli import main
+from support.sampling import random_prompt
 from support.serving import MODEL, serving
 from support.waiting import HANG_SECONDS, run_python, wait_until
 
@@ -37,6 +38,36 @@ def test_a_dropped_connection_cancels_its_work(server, stream):
 
     server.wait_until_idle()
     assert server.metric("generated_tokens_total") - before < 4000
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_health_answers_during_a_long_prefill_and_leaving_cuts_it_short(server, stream):
+    before, length = server.metric("prefill_tokens_total"), 8000
+    prompt = random_prompt(length, seed=stream)
+    connection = server.send(COMPLETE, ENDLESS | {"stream": stream, "prompt": prompt})
+    wait_until(lambda: server.metric("prefill_tokens_total") > before)
+
+    health = server.call("/health")[0]
+    connection.close()
+
+    server.wait_until_idle()
+    assert health == 200
+    assert server.metric("prefill_tokens_total") - before < length
+
+
+def test_a_client_that_leaves_the_queue_is_never_served(server):
+    full_batch = server.send(COMPLETE, ENDLESS | {"n": 64})
+    wait_until(lambda: server.metric("running") == 64)
+    before = server.metric("prefill_tokens_total")
+    queued = server.send(COMPLETE, ENDLESS | {"prompt": random_prompt(100, seed=2)})
+    wait_until(lambda: server.metric("waiting") == 1)
+
+    queued.close()
+
+    wait_until(lambda: server.metric("waiting") == 0)
+    full_batch.close()
+    server.wait_until_idle()
+    assert server.metric("prefill_tokens_total") == before
 
 
 def test_clients_that_leave_at_once_leave_nothing_behind(server):
