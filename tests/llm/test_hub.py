@@ -1,5 +1,6 @@
 """Finding and downloading models, against a Hub on loopback."""
 
+import random
 import re
 from pathlib import Path
 
@@ -80,6 +81,14 @@ def test_a_warm_cache_needs_no_network(hub, load, revision):
     assert hub.user_agents == []
 
 
+@pytest.mark.parametrize("offline_mode", [False, True])
+def test_a_cached_model_generates_with_the_hub_gone(hub, load, monkeypatch, offline_mode):
+    expected = load(REPO).generate("a", exactly(4)).outputs
+    hub.stop()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", offline_mode)
+    assert load(REPO).generate("a", exactly(4)).outputs == expected
+
+
 def test_offline_mode_uses_the_cache_or_says_what_is_wrong(hub, load, monkeypatch):
     Tokenizer(REPO)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
@@ -98,7 +107,7 @@ def test_another_programs_partial_download_is_completed(hub, load):
 
 @pytest.mark.parametrize("file", ["chat_template.jinja", "model-00002-of-00002.safetensors"])
 def test_an_interrupted_download_says_so_and_carries_on_next_time(hub, load, monkeypatch, file):
-    hub.breaks_off.add(file)
+    hub.breaks_off[file] = 0
     with monkeypatch.context() as patch, pytest.raises(ModelLoadError, match="try again"):
         patch.setattr("time.sleep", lambda seconds: None)  # The client pauses between retries.
         load(REPO)
@@ -106,6 +115,29 @@ def test_an_interrupted_download_says_so_and_carries_on_next_time(hub, load, mon
     hub.breaks_off.clear()
     assert load(REPO).tokenizer.chat_template == "from the file"
     assert len(hub.downloads) == len(set(hub.downloads))
+
+
+def test_half_a_file_never_passes_for_a_cached_model(hub, monkeypatch):
+    name, content = "tiny-Q4_K_M.gguf", random.Random(0).randbytes(4000)
+    hub.repos[GGUF_REPO][name], hub.breaks_off[name] = content, 2000
+    # Small enough that some of the file reaches the disk.
+    monkeypatch.setattr(constants, "DOWNLOAD_CHUNK_SIZE", 500)
+    with monkeypatch.context() as patch:
+        patch.setattr("time.sleep", lambda seconds: None)
+        with pytest.raises(ModelLoadError, match="try again"):
+            gguf("Q4_K_M")
+        patch.setattr(constants, "HF_HUB_OFFLINE", True)
+        with pytest.raises(ModelLoadError, match="not completely in the cache"):
+            gguf("Q4_K_M")
+
+    hub.breaks_off.clear()
+    assert gguf("Q4_K_M").read_bytes() == content
+
+
+def test_a_cache_that_cannot_be_written_is_named(hub, tmp_path):
+    (tmp_path / "cache").write_text("a file, where the folder should be")
+    with pytest.raises(ModelLoadError, match=re.escape(str(tmp_path / "cache"))):
+        LLM(REPO)
 
 
 def test_an_unreachable_hub_says_to_check_the_connection(hub):

@@ -16,8 +16,8 @@ class MockHub(ThreadingHTTPServer):
         self.repos = {}
         """For each repository, its files' contents by name."""
         self.gated = set()
-        self.breaks_off = set()
-        """Names of files whose connection drops before their first byte."""
+        self.breaks_off = {}
+        """For each file whose connection drops, how many of its bytes are sent first."""
         self.user_agents = []
         """One for each request."""
         self.downloads = []
@@ -68,10 +68,15 @@ class _Handler(BaseHTTPRequestHandler):
         pass
 
     def _send_file(self, name, data):
-        self._begin(200, len(data), {"ETag": f'"{_digest(data)}"', "X-Repo-Commit": COMMIT})
-        if self.command == "GET" and name not in self.server.breaks_off:
-            self.server.downloads.append(name)
-            self.wfile.write(data)
+        headers = {"ETag": f'"{_digest(data)}"', "X-Repo-Commit": COMMIT}
+        start = int(self.headers.get("Range", "0").removeprefix("bytes=").split("-")[0])
+        if start:
+            headers["Content-Range"] = f"bytes {start}-{len(data) - 1}/{len(data)}"
+        self._begin(206 if start else 200, len(data) - start, headers)
+        if self.command == "GET":
+            if name not in self.server.breaks_off:
+                self.server.downloads.append(name)
+            self.wfile.write(data[start : self.server.breaks_off.get(name)])
 
     def _send_json(self, content):
         body = json.dumps(content).encode()
