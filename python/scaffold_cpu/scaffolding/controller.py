@@ -1,7 +1,9 @@
 """The base class of controllers, which decide what to generate next."""
 
 import copy
-from collections.abc import Generator, Iterable, Mapping, Sequence
+import functools
+import inspect
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, TypeVar, Union
 
 from .task import GenerationTask, Prompt, ScaffoldingOutput, Task
@@ -23,6 +25,14 @@ class Controller:
     # themselves, and read-only helpers such as tokenizers.
     _inner: ClassVar[tuple[str, ...]] = ()
     _shared: ClassVar[tuple[str, ...]] = ()
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        # Here, because any controller may delegate to this one, where the runtime cannot look.
+        for name in ("process", "generate"):
+            method = vars(cls).get(name)
+            if inspect.isfunction(method) and not inspect.isgeneratorfunction(method):
+                setattr(cls, name, _requiring_steps(method))
 
     def __init__(self) -> None:
         self.task_collections: dict[str, Any] = {}
@@ -92,3 +102,22 @@ def only_task(tasks: Sequence[_TaskT]) -> _TaskT:
     if len(tasks) != 1:
         raise ValueError(f"this controller takes one task at a time, not {len(tasks)}")
     return tasks[0]
+
+
+def _requiring_steps(method: Callable[..., Any]) -> Callable[..., Any]:
+    """A method that has no `yield` of its own must return another's steps."""
+
+    @functools.wraps(method)
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        steps = method(*args, **kwargs)
+        if isinstance(steps, Iterable) and not isinstance(steps, str):
+            return steps
+        if inspect.iscoroutine(steps):
+            steps.close()  # Or Python would also warn that it was never awaited.
+        raise TypeError(
+            f"{method.__qualname__}() must be a generator, but it returned "
+            f"{type(steps).__name__}: make it a plain `def` that has `yield tasks` or "
+            "`yield from other.process(tasks)`, or `yield from ()` if it needs no worker"
+        )
+
+    return checked

@@ -23,7 +23,8 @@ class Worker:
 
     task_handlers: ClassVar[dict[type, Handler]] = {}
 
-    def __init_subclass__(cls) -> None:
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
         # A copy, so that registering a handler on one class leaves its parent alone.
         cls.task_handlers = dict(cls.task_handlers)
 
