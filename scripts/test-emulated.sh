@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Runs the kernel tests on emulated CPUs: x86-64 without AVX2, and Arm with and without the
-# dot-product extension.
+# Runs the kernel tests on emulated CPUs: x86-64 with and without AVX2, and Arm with and without
+# the dot-product extension.
 #
 # Needs an x86-64 Linux host with qemu-user and gcc-aarch64-linux-gnu, and a Rust that has the
 # aarch64-unknown-linux-gnu target. If that is not the one on the PATH, set ARM_RUST to its prefix.
@@ -15,6 +15,7 @@ kernel_tests() { # expected instruction set, target, emulator...
 
 # The packages of `make test`, so that its build is reused.
 more=(-p cpu_looper)
+kernel_tests avx2 x86_64-unknown-linux-gnu qemu-x86_64 -cpu Haswell
 kernel_tests portable x86_64-unknown-linux-gnu qemu-x86_64 -cpu Nehalem
 
 arm=aarch64-unknown-linux-gnu

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal, Protocol, TypedDict, final, type_check_only
 
 __version__: str
+MAX_UNFINISHED_SAMPLES: int
 
 class RequestError(ValueError):
     """A request or option was refused. The message names the field."""
@@ -80,7 +81,9 @@ class Tokenizer:
     def token_bytes(self, token_id: int) -> bytes:
         """What the token adds to a text. Empty for an id with no entry."""
     def token_to_id(self, token: str) -> int | None: ...
-    def id_to_token(self, token_id: int) -> str | None: ...
+    @property
+    def longest_token(self) -> int:
+        """The most bytes that one token stands for."""
     @property
     def vocab_size(self) -> int: ...
     @property

@@ -12,6 +12,8 @@ CONFIG_FILE = "tokenizer_config.json"
 SPECIAL_TOKENS_FILE = "special_tokens_map.json"
 TEMPLATE_FILE = "chat_template.jinja"
 NAMED_TEMPLATES_FOLDER = "additional_chat_templates"
+# The largest real ones have about a megabyte.
+_MAX_FILE_BYTES = 16 << 20
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,7 @@ def read_json_object(file: Path) -> dict[str, Any]:
         return {}
     try:
         content = json.loads(_read_text(file))
-    except json.JSONDecodeError as error:
+    except (json.JSONDecodeError, RecursionError) as error:
         raise ModelLoadError(f"{file} is not valid JSON: {error}") from None
     if not isinstance(content, dict):
         raise ModelLoadError(f"{file} must hold a JSON object")
@@ -50,6 +52,8 @@ def read_json_object(file: Path) -> dict[str, Any]:
 
 def _read_text(file: Path) -> str:
     try:
+        if (size := file.stat().st_size) > _MAX_FILE_BYTES:
+            raise ModelLoadError(f"{file}: it has {size} bytes, and the limit is {_MAX_FILE_BYTES}")
         return file.read_text(encoding="utf-8-sig")
     except (OSError, UnicodeDecodeError) as error:
         raise ModelLoadError(f"cannot read {file}: {error}") from None

@@ -8,7 +8,7 @@ from typing import Any, overload
 import numpy as np
 
 from scaffold_cpu._chat import prepare_chat
-from scaffold_cpu._native import RequestError
+from scaffold_cpu._native import MAX_UNFINISHED_SAMPLES, RequestError
 from scaffold_cpu._router import Router
 from scaffold_cpu.looper import EngineStats, Looper, ModelInfo
 from scaffold_cpu.result import GenerationResult
@@ -60,6 +60,11 @@ class LLM:
         """
         if not _is_batch(prompts):
             return self.generate_async(prompts, sampling_params).result()
+        if len(prompts) > MAX_UNFINISHED_SAMPLES:
+            # The engine would refuse them too, but only after each had been encoded and copied.
+            raise RequestError(
+                f"got {len(prompts)} prompts, but the queue holds {MAX_UNFINISHED_SAMPLES} at most"
+            )
         if not isinstance(sampling_params, list | tuple):
             sampling_params = [sampling_params] * len(prompts)
         elif len(sampling_params) != len(prompts):
@@ -128,7 +133,7 @@ class LLM:
             parallel_tool_calls=parallel_tool_calls,
             chat_template_kwargs=chat_template_kwargs,
         )
-        token_ids = self.tokenizer.encode(chat.text, add_special_tokens=False)
+        token_ids = self._encode(chat.text, add_special_tokens=False)
         result = self.generate_async(token_ids, chat.params, streaming)
         result._read_as_chat(chat.new_parser)
         return result
@@ -174,11 +179,19 @@ class LLM:
         if isinstance(prompt, np.ndarray):
             prompt = prompt.tolist()
         if isinstance(prompt, str):
-            return self.tokenizer.encode(prompt)
+            return self._encode(prompt)
+        if isinstance(prompt, range) and prompt[(limit := self.model_info.max_seq_len) :]:
+            # Unlike a list, it may be too long to copy.
+            raise RequestError(f"the prompt is {prompt}, but max_seq_len allows {limit} tokens")
         if isinstance(prompt, list | tuple | range):
             return list(prompt)
         raise RequestError(
             f"a prompt must be a string or a list of token ids, not {type(prompt).__name__}"
+        )
+
+    def _encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        return self.tokenizer._encode_prompt(
+            text, self.model_info.max_seq_len, add_special_tokens=add_special_tokens
         )
 
     def _echoed_text(self, token_ids: list[int], params: SamplingParams) -> str:

@@ -124,6 +124,21 @@ class Tokenizer:
     def __repr__(self) -> str:
         return f"Tokenizer({self._name!r})"
 
+    @cached_property
+    def _longest_token(self) -> int:
+        return self._native_tokenizer.longest_token
+
+    def _encode_prompt(
+        self, text: str, max_seq_len: int, *, add_special_tokens: bool = True
+    ) -> list[int]:
+        """`encode`, but text that cannot fit is refused first: megabytes of it take seconds."""
+        if len(text) > max_seq_len * self._longest_token:
+            raise RequestError(
+                f"the prompt has {len(text)} characters, but max_seq_len allows {max_seq_len} "
+                f"tokens, of {self._longest_token} characters at most"
+            )
+        return self.encode(text, add_special_tokens=add_special_tokens)
+
     def _special_token_id(self, role: str) -> int | None:
         token = self._config.special_tokens.get(role)
         return None if token is None else self.token_to_id(token)

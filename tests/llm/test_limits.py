@@ -20,11 +20,13 @@ JSON_FILES = [
     "tokenizer_config.json",
     "model.safetensors.index.json",
 ]
+# Read once the weights have loaded, which the cap leaves no room to do again and again.
+TOKENIZER_FILES = ["tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"]
 
 UNDER_A_CAP = """
 import json, resource, sys
 from pathlib import Path
-from scaffold_cpu import LLM, ModelLoadError, RequestError, SamplingParams
+from scaffold_cpu import LLM, ModelLoadError, RequestError, SamplingParams, Tokenizer
 
 llm = LLM(sys.argv[1])
 short = SamplingParams(max_tokens=2, ignore_eos=True)
@@ -105,6 +107,16 @@ def test_oversized_requests_are_refused_under_a_memory_cap(checkpoint):
         "llm.generate([5] * 10**6)": "max_seq_len allows 8192",
         "llm.generate('word ' * 20_000)": "max_seq_len allows 8192",
         "llm.chat([{'role': 'user', 'content': 'word ' * 20_000}])": "max_seq_len allows 8192",
+        "llm.generate('word ' * 800_000)": "4000000 characters, but max_seq_len allows 8192",
+        "llm.chat([{'role': 'user', 'content': 'word ' * 800_000}])": "characters, but max_seq_len",
+        "llm.tokenizer.encode('1' * 4_000_000)": "more memory than is available",
+        "llm.generate(range(10**30))": "max_seq_len allows 8192",
+        "llm.generate([[5]] * 10**6)": "the queue holds 65536",
+        "llm._looper.submit(range(10**9))": "the prompt holds more than 4194304 token ids",
+        asking("stop_token_ids=range(10**9)"): "stop_token_ids holds more than",
+        asking("stop=range(10**9)"): "stop must be a list of strings",
+        asking("stop=['x' * 1000] * 10**6"): "stop holds more than",
+        asking("max_tokens=10**30"): "max_tokens must be below 2**64",
         asking("n=10**12"): "n must be from 1 to 1024",
         asking("n=1024", "[[5]] * 1000"): "the queue is full",
         asking("logprobs=10**12"): "logprobs must be from 0 to 1024",
@@ -134,21 +146,27 @@ def test_oversized_files_and_headers_are_refused_under_a_memory_cap(tiny_dir, tm
             (gguf_entry("IIQ", 9, 0, (1 << 22) + 1), "an array of 4194305 items"),
             # As many strings as are allowed, in a file that holds none.
             (gguf_entry("IIQ", 9, 8, 1 << 22), "header is truncated or damaged"),
+            (gguf_entry("IIQ", 9, 0, 1 << 22) + bytes(1 << 22), "more memory than is available"),
         ]
     ):
         file = tmp_path / f"{index}.gguf"
         file.write_bytes(content)
         causes[f"LLM({str(file)!r})"] = cause
 
-    def copy_with(name, start, size):
+    def copy_with(name, start, size, reader="LLM"):
         folder = shutil.copytree(tiny_dir, tmp_path / f"model{len(causes)}")
         with (folder / name).open("wb") as file:
             file.write(start)
             file.truncate(size)  # Sparse, so it takes no room.
-        return f"LLM({str(folder)!r})"
+        return f"{reader}({str(folder)!r})"
 
-    for name in JSON_FILES:
-        causes[copy_with(name, b"{", HUGE_FILE_BYTES)] = f"{name}: it has {HUGE_FILE_BYTES} bytes"
+    for reader, names in [("LLM", JSON_FILES), ("Tokenizer", TOKENIZER_FILES)]:
+        for name in names:
+            huge = copy_with(name, b"{", HUGE_FILE_BYTES, reader)
+            causes[huge] = f"{name}: it has {HUGE_FILE_BYTES} bytes"
+    causes[copy_with("config.json", b"{", 200 << 20)] = "more memory than is available"
+    nested = copy_with("special_tokens_map.json", b"[" * 200_000, 200_000, "Tokenizer")
+    causes[nested] = "not valid JSON"
     for length in (100_000_001, 1 << 60):
         weights = copy_with("model.safetensors", struct.pack("<Q", length), 100_000_100)
         causes[weights] = "header too large"

@@ -173,3 +173,29 @@ def test_a_local_model_needs_neither_torch_nor_the_hub_client(run):
         print({"torch", "transformers", "huggingface_hub"} & set(sys.modules))
     """)
     assert process.stdout == "set()\n"
+
+
+def test_ctrl_c_is_heard_between_the_layers_of_a_load(model_dir):
+    process = run_python(
+        """
+        import itertools, signal, sys
+        from scaffold_cpu import _native
+
+        def interrupt_the_third_time(*_, calls=itertools.count(1)):
+            # A load that ignored signals would run this once, when it was over.
+            if next(calls) == 3:
+                raise KeyboardInterrupt
+
+        signal.signal(signal.SIGALRM, interrupt_the_third_time)
+        signal.setitimer(signal.ITIMER_REAL, 0.002, 0.002)
+        engine = None
+        try:
+            engine = _native.Engine(sys.argv[1], {})
+        except KeyboardInterrupt:
+            print("interrupted, with", engine)
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        print(_native.Engine(sys.argv[1], {}).stats()["running"])
+        """,
+        model_dir,
+    )
+    assert (process.stdout, process.stderr) == ("interrupted, with None\n0\n", "")

@@ -5,10 +5,14 @@ use std::sync::Arc;
 
 use cpu_looper::{Grammar, Options, SamplingParams};
 use pyo3::prelude::*;
-use pyo3::types::{PyBool, PyMapping};
+use pyo3::types::{PyBool, PyMapping, PySequence, PyString};
 
 use crate::communicator::PythonCommunicator;
 use crate::errors::{RequestError, to_python};
+
+// Lists are copied before the engine checks them, and a short expression can stand for a huge one.
+const MAX_LIST_IDS: usize = 1 << 22;
+const MAX_LIST_BYTES: usize = 16 << 20;
 
 /// A value with the name under which it was given.
 pub struct Field<'py> {
@@ -29,6 +33,10 @@ impl<'py> Field<'py> {
         ))
     }
 
+    fn excess(&self, limit: usize, unit: &str) -> PyErr {
+        RequestError::new_err(format!("{} holds more than {limit} {unit}", self.name))
+    }
+
     fn read<T: FromPyObjectOwned<'py>>(&self, kind: &str) -> PyResult<T> {
         self.value.extract().map_err(|_| self.refusal(kind))
     }
@@ -43,7 +51,8 @@ impl<'py> Field<'py> {
     }
 
     fn count(&self) -> PyResult<usize> {
-        self.numeric("a whole number that is not negative")
+        let is_huge = self.value.gt(usize::MAX).unwrap_or(false);
+        self.numeric(if is_huge { "below 2**64" } else { "a whole number that is not negative" })
     }
 
     fn number(&self) -> PyResult<f64> {
@@ -63,14 +72,29 @@ impl<'py> Field<'py> {
     }
 
     fn texts(&self) -> PyResult<Vec<String>> {
-        self.read("a list of strings of valid Unicode")
+        let refusal = || self.refusal("a list of strings of valid Unicode");
+        let list = self.value.cast::<PySequence>().ok().filter(|l| !l.is_instance_of::<PyString>());
+        let (mut texts, mut bytes) = (Vec::new(), 0);
+        for item in list.ok_or_else(refusal)?.try_iter()? {
+            let text: String = item?.extract().map_err(|_| refusal())?;
+            bytes += size_of::<String>() + text.len();
+            if bytes > MAX_LIST_BYTES {
+                return Err(self.excess(MAX_LIST_BYTES, "bytes"));
+            }
+            texts.push(text);
+        }
+        Ok(texts)
     }
 
     pub fn token_ids(&self) -> PyResult<Vec<u32>> {
         let items = self.value.try_iter().map_err(|_| self.refusal("a list of token ids"))?;
         let mut item = Field::new(format!("each item of {}", self.name), self.value.clone());
         items
-            .map(|value| {
+            .enumerate()
+            .map(|(index, value)| {
+                if index == MAX_LIST_IDS {
+                    return Err(self.excess(MAX_LIST_IDS, "token ids"));
+                }
                 item.value = value?;
                 item.token_id()
             })

@@ -1,7 +1,7 @@
 //! The engine class: a looper that minds the GIL, signals and `fork`.
 
 use std::path::PathBuf;
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use cpu_looper::{Error, Looper};
@@ -55,8 +55,18 @@ impl Engine {
     #[new]
     fn new(py: Python<'_>, path: PathBuf, options: Bound<'_, PyAny>) -> PyResult<Self> {
         refuse_forked_child()?;
-        let options = arguments::options(options)?;
-        Ok(Self { looper: Some(detached(py, Error::Load, || Looper::new(&path, &options))?) })
+        let mut options = arguments::options(options)?;
+        let raised = Arc::new(OnceLock::new());
+        let by_signal = raised.clone();
+        options.is_interrupted = Some(Arc::new(move || {
+            let error = Python::try_attach(|py| py.check_signals().err()).flatten();
+            error.map(|error| by_signal.set(error)).is_some()
+        }));
+        let looper = detached(py, Error::Load, || Looper::new(&path, &options));
+        match raised.get() {
+            Some(error) => Err(error.clone_ref(py)),
+            None => Ok(Self { looper: Some(looper?) }),
+        }
     }
 
     #[getter]

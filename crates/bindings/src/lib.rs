@@ -19,6 +19,9 @@ mod _native {
     #[pymodule_export]
     use crate::tokenizer::Tokenizer;
 
+    #[pymodule_export]
+    const MAX_UNFINISHED_SAMPLES: usize = cpu_looper::MAX_UNFINISHED_SAMPLES;
+
     #[pymodule_init]
     fn add_version(module: &Bound<'_, PyModule>) -> PyResult<()> {
         module.add("__version__", env!("CARGO_PKG_VERSION"))

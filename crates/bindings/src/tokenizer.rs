@@ -48,13 +48,14 @@ impl Tokenizer {
         self.0.token_to_id(token)
     }
 
-    fn id_to_token(&self, token_id: u32) -> Option<String> {
-        self.0.id_to_token(token_id)
-    }
-
     #[getter]
     fn vocab_size(&self) -> usize {
         self.0.vocab_size()
+    }
+
+    #[getter]
+    fn longest_token(&self) -> usize {
+        self.0.longest_token()
     }
 
     #[getter]

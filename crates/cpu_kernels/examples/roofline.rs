@@ -8,7 +8,7 @@
 use std::hint::black_box;
 use std::time::Instant;
 
-use cpu_kernels::{Arena, Cpu, Isa, Matrix, Pool, Precision, probe};
+use cpu_kernels::{Arena, Cpu, Isa, Matrix, Pool, Precision, Product, probe};
 
 const LAYERS: usize = 32;
 /// (outputs, inputs) of QKV, attention output, gate with up, and down.
@@ -69,7 +69,7 @@ fn main() -> std::io::Result<()> {
                 layers.push(seconds(|| {
                     for matrix in &matrices {
                         let input = &input[..rows * matrix.inputs()];
-                        black_box(matrix.multiply(&cpu.pool, input, None, None));
+                        black_box(Product::of(matrix).compute(&cpu.pool, input));
                     }
                 }));
             }

@@ -24,11 +24,11 @@ pub use attention::{AttentionPlan, CacheShape, KvCache, PAGE_TOKENS, Place};
 pub use isa::Isa;
 #[doc(hidden)]
 pub use linear::probe;
-pub use linear::{CodeFormat, CodedRow, FloatType, Matrix, Precision};
+pub use linear::{CodeFormat, CodedRow, FloatType, Matrix, Precision, Product};
 pub use logits::{all_finite, log_sum_exp, max_logit, scaled_exp};
 pub use memory::Arena;
 pub use pool::Pool;
-pub use rows::{Activation, HeadRotation, Norm, activate};
+pub use rows::{Activation, HeadRotation, Norm, RowOp};
 
 /// Where kernels run: an instruction set and a pool of threads.
 pub struct Cpu {

@@ -3,14 +3,14 @@
 use rten_simd::SimdUnaryOp;
 use rten_vecmath::{ApproxGelu, Gelu, Silu};
 
-use crate::Cpu;
 use crate::isa::dispatch;
 use crate::simd::ops::*;
 use crate::simd::{Simd, load_or, store_clipped};
+use crate::{Cpu, Isa, Pool};
 
 /// Builds a matrix from `input`, row by row, in parallel.
 fn map_rows(
-    cpu: &Cpu,
+    pool: &Pool,
     input: &[f32],
     (input_len, output_len): (usize, usize),
     map: impl Fn(usize, &[f32], &mut [f32]) + Sync,
@@ -20,13 +20,43 @@ fn map_rows(
     // SAFETY: each row is zeroed, by the one thread that visits it, before it is borrowed.
     unsafe {
         crate::memory::filled_vec::<f32>(rows * output_len, |out| {
-            cpu.pool.for_each(rows, |row| {
+            pool.for_each(rows, |row| {
                 let out = out.at(row * output_len, output_len);
                 out.write_bytes(0, output_len);
                 let out = std::slice::from_raw_parts_mut(out, output_len);
                 map(row, &input[row * input_len..][..input_len], out);
             })
         })
+    }
+}
+
+/// A map from one row to another, which a [`Product`](crate::Product) can apply as it reads.
+#[derive(Clone, Copy)]
+pub enum RowOp<'a> {
+    Normalize(&'a Norm),
+    Activate(Activation),
+    /// Activates the first half of a row and multiplies it by the second.
+    Gate(Activation),
+}
+
+impl RowOp<'_> {
+    /// Maps each row of `input` to one of `width` values.
+    pub fn apply(self, isa: Isa, pool: &Pool, input: &[f32], width: usize) -> Vec<f32> {
+        let lengths = (self.input_len(width), width);
+        map_rows(pool, input, lengths, |_, row, out| self.apply_to_row(isa, row, out))
+    }
+
+    pub(crate) fn input_len(self, width: usize) -> usize {
+        if matches!(self, Self::Gate(_)) { 2 * width } else { width }
+    }
+
+    pub(crate) fn apply_to_row(self, isa: Isa, row: &[f32], out: &mut [f32]) {
+        match self {
+            Self::Normalize(norm) => dispatch!(isa, |simd| norm.apply_to_row(simd, row, out)),
+            Self::Activate(activation) | Self::Gate(activation) => {
+                dispatch!(isa, |simd| activate_row(simd, activation, row, out))
+            }
+        }
     }
 }
 
@@ -39,15 +69,9 @@ pub struct Norm {
 }
 
 impl Norm {
-    /// Normalises each row of `input`.
-    pub fn apply(&self, cpu: &Cpu, input: &[f32]) -> Vec<f32> {
-        map_rows(cpu, input, (self.weight.len(), self.weight.len()), |_, row, out| {
-            dispatch!(cpu.isa, |simd| self.apply_to_row(simd, row, out))
-        })
-    }
-
     #[inline(always)]
     fn apply_to_row<S: Simd>(&self, simd: S, row: &[f32], out: &mut [f32]) {
+        assert_eq!(row.len(), self.weight.len());
         let f = simd.f32();
         let mut mean = 0.0;
         if self.centered {
@@ -81,21 +105,7 @@ pub enum Activation {
     Relu,
 }
 
-/// Applies `activation` to rows of `width` values. If `gated`, each input row is twice as long,
-/// and its second half multiplies the result.
-pub fn activate(
-    cpu: &Cpu,
-    activation: Activation,
-    input: &[f32],
-    width: usize,
-    gated: bool,
-) -> Vec<f32> {
-    let input_len = if gated { 2 * width } else { width };
-    map_rows(cpu, input, (input_len, width), |_, row, out| {
-        dispatch!(cpu.isa, |simd| activate_row(simd, activation, row, out))
-    })
-}
-
+/// Whatever `row` has beyond the length of `out` multiplies the result.
 #[inline(always)]
 fn activate_row<S: Simd>(simd: S, activation: Activation, row: &[f32], out: &mut [f32]) {
     let f = simd.f32();
@@ -132,7 +142,7 @@ impl HeadRotation<'_> {
     /// Transforms rows of `[queries | keys | values]`.
     pub fn apply(&self, cpu: &Cpu, qkv: &[f32]) -> Vec<f32> {
         let row_len = (self.query_heads + 2 * self.kv_heads) * self.head_dim;
-        map_rows(cpu, qkv, (row_len, row_len), |token, row, out| {
+        map_rows(&cpu.pool, qkv, (row_len, row_len), |token, row, out| {
             dispatch!(cpu.isa, |simd| self.apply_to_row(simd, token, row, out))
         })
     }

@@ -44,7 +44,7 @@ pub use engine::Stats;
 pub use error::panic_message;
 pub use error::{Error, Result};
 pub use load::{ModelInfo, serve_rank};
-pub use looper::Looper;
+pub use looper::{Looper, MAX_UNFINISHED_SAMPLES};
 pub use machine::{default_threads, isa_name};
 pub use options::{Options, Quantization};
 pub use ranks::Communicator;

@@ -103,7 +103,7 @@ fn load_share(path: &Path, options: &Options, ranks: &Ranks) -> Result<Loaded> {
     let pool =
         Pool::new(num_threads).map_err(|e| Error::Load(format!("cannot start threads: {e}")))?;
     let cpu = Arc::new(Cpu { isa: machine::isa()?, pool });
-    let decoder = Decoder::load(&cpu, &checkpoint, options.quantization, max_seq_len, ranks);
+    let decoder = Decoder::load(&cpu, &checkpoint, options, max_seq_len, ranks);
     let decoder = decoder.map_err(|error| Error::in_file(path, error))?;
     // Its mapped files would count against the room for the cache.
     drop(checkpoint);

@@ -14,7 +14,8 @@ use crate::request::{Request, RequestChecker};
 use crate::step::SampleId;
 use crate::{Error, Finish, ModelInfo, Options, Result, SamplingParams, Stats, Step, Tokenizer};
 
-const MAX_UNFINISHED_SAMPLES: usize = 1 << 16;
+/// The most samples that may be running or waiting. Past it, [`Looper::submit`] refuses.
+pub const MAX_UNFINISHED_SAMPLES: usize = 1 << 16;
 
 /// A loaded model and the thread that runs it. Any number of threads may share one.
 ///

@@ -44,6 +44,17 @@ pub(crate) fn available_memory() -> usize {
     least.and_then(|bytes| bytes.try_into().ok()).unwrap_or(usize::MAX)
 }
 
+/// Checks that `bytes` could be allocated, because a failed allocation ends the process. The error
+/// reads on from the name of whatever needs them.
+pub(crate) fn room_for(bytes: usize) -> Result<(), String> {
+    // Asking the system costs more than a small allocation does.
+    const ALWAYS_THERE: usize = 32 << 20;
+    if bytes < ALWAYS_THERE || bytes < available_memory() {
+        return Ok(());
+    }
+    Err(format!("would need {} MiB, which is more memory than is available", bytes >> 20))
+}
+
 /// What systemd or Slurm leave to this process. `sysinfo` sees only the root of the hierarchy.
 fn nested_cgroup_room() -> Option<u64> {
     let membership = read_to_string("/proc/self/cgroup").ok()?;

@@ -54,6 +54,8 @@ pub struct Options {
     pub tokenizer: Option<PathBuf>,
     /// The processes that share the model, if there are several.
     pub communicator: Option<Arc<dyn Communicator>>,
+    /// Asked on the loading thread before each layer. If it says so, the load is given up.
+    pub is_interrupted: Option<Arc<dyn Fn() -> bool + Send + Sync>>,
 }
 
 impl Default for Options {
@@ -68,6 +70,7 @@ impl Default for Options {
             enable_prefix_caching: true,
             tokenizer: None,
             communicator: None,
+            is_interrupted: None,
         }
     }
 }

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use crate::error::require;
-use crate::machine::available_memory;
+use crate::machine::room_for;
 use crate::sampling::{Guide, GuideCompiler, check_ids};
-use crate::{Finish, ModelInfo, Result, SamplingParams, TokenScore, Tokenizer};
+use crate::{Error, Finish, ModelInfo, Result, SamplingParams, TokenScore, Tokenizer};
 
 /// An accepted request: what its samples have in common.
 pub(crate) struct Request {
@@ -74,20 +74,15 @@ impl RequestChecker {
         })
     }
 
-    /// Context logits can run to gigabytes, and a failed allocation would end the process.
+    /// Context logits can run to gigabytes.
     fn check_report_size(&self, prompt: usize, params: &SamplingParams) -> Result<()> {
         let width = self.info.num_labels.unwrap_or(self.info.vocab_size);
         let logits = usize::from(params.return_context_logits) * width * size_of::<f32>();
         let scores = params.prompt_logprobs.unwrap_or(0) * size_of::<TokenScore>();
         // Doubled for the caller's copy.
-        let megabytes = (2 * prompt * (logits + scores)) >> 20;
-        require!(
-            megabytes < 64 || megabytes < available_memory() >> 20,
-            Request,
-            "return_context_logits and prompt_logprobs would need {megabytes} MiB for this prompt, \
-             which is more memory than is available"
-        );
-        Ok(())
+        room_for(2 * prompt * (logits + scores)).map_err(|lack| {
+            Error::Request(format!("return_context_logits and prompt_logprobs {lack}"))
+        })
     }
 }
 

@@ -157,8 +157,8 @@ class CpuWorker(Worker):
         if not isinstance(prompt, str):
             return prompt
         if len(prompt) < _LONG_TEXT_CHARACTERS:
-            return self.tokenizer.encode(prompt)
-        return await asyncio.to_thread(self.tokenizer.encode, prompt)
+            return self.llm._encode(prompt)
+        return await asyncio.to_thread(self.llm._encode, prompt)
 
     task_handlers = {
         GenerationTask: _generate,

@@ -34,6 +34,7 @@ class StrategyRunner:
         controller, workers = strategy.build(worker)
         self._seed = seed
         self._tokenizer = worker.tokenizer
+        self._encode = worker.llm._encode
         self._llm = ScaffoldingLlm(_PerRequest(controller), workers)
 
     def start(self, body: ChatBody) -> "StrategyJob":
@@ -48,8 +49,8 @@ class StrategyRunner:
         if chat.hide_special_of is not None:
             settings["skip_special_tokens"] = False
 
+        prompt_ids = self._encode(chat.text, add_special_tokens=False)
         prompt = rendered_prompt(self._tokenizer, chat.text)
-        prompt_ids = self._tokenizer.encode(chat.text, add_special_tokens=False)
         results = []
         for index in range(body.n):
             own = dict(settings)

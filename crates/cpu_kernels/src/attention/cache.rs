@@ -65,11 +65,27 @@ impl CacheShape {
 pub struct KvCache {
     pub(super) shape: CacheShape,
     pub(super) pages: Buffer,
+    /// No page from this one on has been written.
+    first_untouched: usize,
 }
 
 impl KvCache {
     pub fn new(shape: CacheShape, pages: usize) -> io::Result<Self> {
-        Ok(Self { shape, pages: Buffer::new(pages * shape.page_bytes())? })
+        Ok(Self { shape, pages: Buffer::new(pages * shape.page_bytes())?, first_untouched: 0 })
+    }
+
+    /// Takes the memory for the new pages of a batch, on all threads. Left to [`store`](Self::store),
+    /// the page faults would come one after another, with the other threads waiting.
+    pub fn fault_in(&mut self, cpu: &Cpu, places: &[Place]) {
+        const SYSTEM_PAGE_BYTES: usize = 4096;
+        let len = self.shape.page_bytes();
+        let ends = places.iter().map(|place| place.page() as usize + 1);
+        let fresh = self.first_untouched..ends.fold(self.first_untouched, usize::max);
+        self.first_untouched = fresh.end;
+        let bytes = &mut self.pages[fresh.start * len..fresh.end * len];
+        cpu.pool.for_each_chunk(bytes, len.max(1), |_, page| {
+            page.iter_mut().step_by(SYSTEM_PAGE_BYTES).for_each(|byte| *byte = 0);
+        });
     }
 
     pub fn copy_page(&mut self, from: u32, to: u32) {
@@ -88,8 +104,8 @@ impl KvCache {
                 let part = |index: usize| &row[index * shape.head_dim..][..shape.head_dim];
                 let key = part(shape.query_heads + head);
                 let value = part(shape.query_heads + shape.kv_heads + head);
-                let page = place.pages[place.position / PAGE_TOKENS];
-                let start = words.at(shape.head_start(page, layer, head), shape.head_words());
+                let start =
+                    words.at(shape.head_start(place.page(), layer, head), shape.head_words());
                 // SAFETY: each head's words are written by one thread.
                 let block = unsafe { std::slice::from_raw_parts_mut(start, shape.head_words()) };
                 let slot = Slot { shape, block, token: place.position % PAGE_TOKENS };

@@ -22,3 +22,10 @@ pub struct Place<'a> {
     pub pages: &'a [u32],
     pub position: usize,
 }
+
+impl Place<'_> {
+    /// The page that holds this token.
+    fn page(self) -> u32 {
+        self.pages[self.position / PAGE_TOKENS]
+    }
+}

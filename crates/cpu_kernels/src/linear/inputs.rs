@@ -1,5 +1,7 @@
-//! The inputs of an integer product: each row rounded to 8 bits, group by group.
+//! The inputs of a product. For an integer one, each row is rounded to 8 bits, group by group.
 
+use std::borrow::Cow;
+use std::cell::RefCell;
 use std::ops::Range;
 
 use super::CodeFormat;
@@ -8,7 +10,49 @@ use crate::isa::dispatch;
 use crate::memory::filled_vec;
 use crate::simd::Simd;
 use crate::tile::EvenSplit;
-use crate::{Isa, Pool};
+use crate::{Isa, Pool, RowOp};
+
+thread_local! {
+    static ROW: RefCell<Vec<f32>> = const { RefCell::new(Vec::new()) };
+}
+
+/// The rows that a product reads: those of `values`, each after `op`.
+#[derive(Clone, Copy)]
+pub(super) struct Inputs<'a> {
+    isa: Isa,
+    values: &'a [f32],
+    op: Option<RowOp<'a>>,
+    pub rows: usize,
+    /// The length of a row after `op`.
+    width: usize,
+}
+
+impl<'a> Inputs<'a> {
+    pub fn new(isa: Isa, values: &'a [f32], op: Option<RowOp<'a>>, width: usize) -> Self {
+        let row_len = op.map_or(width, |op| op.input_len(width));
+        assert!(values.len().is_multiple_of(row_len));
+        Self { isa, values, op, rows: values.len() / row_len, width }
+    }
+
+    pub fn to_floats(self, pool: &Pool) -> Cow<'a, [f32]> {
+        match self.op {
+            Some(op) => op.apply(self.isa, pool, self.values, self.width).into(),
+            None => self.values.into(),
+        }
+    }
+
+    /// Lends one row. What `op` makes of it never leaves this core's nearest cache.
+    fn with_row(self, row: usize, read: impl Fn(&[f32])) {
+        let row_len = self.values.len() / self.rows;
+        let values = &self.values[row * row_len..][..row_len];
+        let Some(op) = self.op else { return read(values) };
+        ROW.with_borrow_mut(|scratch| {
+            scratch.resize(scratch.len().max(self.width), 0.0);
+            op.apply_to_row(self.isa, values, &mut scratch[..self.width]);
+            read(&scratch[..self.width])
+        })
+    }
+}
 
 /// One group of one input row.
 #[derive(Clone, Copy)]
@@ -32,24 +76,25 @@ pub(super) struct CodedInputs<const GROUP: usize> {
 
 impl<const GROUP: usize> CodedInputs<GROUP> {
     pub fn new(
-        (isa, pool): (Isa, &Pool),
+        pool: &Pool,
+        inputs: Inputs,
         (format, rotated): (CodeFormat, bool),
-        (values, row_len): (&[f32], usize),
         tiles: EvenSplit,
     ) -> Self {
-        let (rows, groups_per_row) = (values.len() / row_len, row_len.div_ceil(GROUP));
+        let (rows, groups_per_row) = (inputs.rows, inputs.width.div_ceil(GROUP));
         // SAFETY: each (row, group) pair is written once, to a place of its own.
         let groups = unsafe {
             filled_vec::<InputGroup<GROUP>>(rows * groups_per_row, |out| {
                 pool.for_each(rows, |row| {
                     let tile = tiles.range(tiles.part_of(row));
                     let first = tile.start * groups_per_row + row - tile.start;
-                    let values = &values[row * row_len..][..row_len];
-                    dispatch!(isa, |simd| {
-                        for (index, values) in values.chunks(GROUP).enumerate() {
-                            let group = quantize_inputs(simd, format, rotated, values);
-                            out.at(first + index * tile.len(), 1).write(group);
-                        }
+                    inputs.with_row(row, |values| {
+                        dispatch!(inputs.isa, |simd| {
+                            for (index, values) in values.chunks(GROUP).enumerate() {
+                                let group = quantize_inputs(simd, format, rotated, values);
+                                out.at(first + index * tile.len(), 1).write(group);
+                            }
+                        })
                     })
                 })
             })

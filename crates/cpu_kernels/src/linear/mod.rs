@@ -15,6 +15,7 @@ mod quantize;
 use layout::Layout;
 pub use layout::{CodeFormat, FloatType};
 pub use pack::{CodedRow, Precision};
+pub use product::Product;
 
 use crate::Isa;
 use crate::memory::Buffer;

@@ -5,65 +5,64 @@ use std::ops::Range;
 use half::{bf16, f16};
 
 use super::float_tile::{Stored, float_tile};
-use super::inputs::CodedInputs;
+use super::inputs::{CodedInputs, Inputs};
 use super::int_tile::int_tile;
 use super::{CodeFormat, FloatType, Layout, Matrix};
-use crate::Pool;
 use crate::isa::dispatch;
 use crate::memory::{Scatter, filled_vec};
 use crate::simd::ops::*;
 use crate::simd::{Simd, load_or};
 use crate::tile::{EvenSplit, FLOAT_ROWS, Tile, with_const, with_rows};
+use crate::{Pool, RowOp};
 
 /// Rows meet the panels in blocks of about this size, so that they stay in a core's L2 cache.
 const BLOCK_BYTES: usize = 256 << 10;
 
-impl Matrix {
-    /// `input × selfᵀ + bias + residual`, with one row of `input` and `residual` per token.
-    pub fn multiply(
-        &self,
-        pool: &Pool,
-        input: &[f32],
-        bias: Option<&[f32]>,
-        residual: Option<&[f32]>,
-    ) -> Vec<f32> {
-        let rows = input.len() / self.inputs;
-        assert_eq!(input.len(), rows * self.inputs);
-        assert!(bias.is_none_or(|bias| bias.len() == self.outputs));
-        assert!(residual.is_none_or(|residual| residual.len() == rows * self.outputs));
+/// `before(input) × matricesᵀ + bias + residual`, with one row of `input` and `residual` per token.
+#[derive(Clone, Copy, Default)]
+pub struct Product<'a> {
+    pub before: Option<RowOp<'a>>,
+    /// They read the same input, in any formats, and their outputs lie side by side.
+    pub matrices: &'a [Matrix],
+    pub bias: Option<&'a [f32]>,
+    pub residual: Option<&'a [f32]>,
+}
+
+impl<'a> Product<'a> {
+    /// One matrix and nothing else.
+    pub fn of(matrix: &'a Matrix) -> Self {
+        Self { matrices: std::slice::from_ref(matrix), ..Self::default() }
+    }
+
+    pub fn compute(self, pool: &Pool, input: &[f32]) -> Vec<f32> {
+        let Matrix { isa, inputs: depth, .. } = self.matrices[0];
+        let inputs = Inputs::new(isa, input, self.before, depth);
+        let row_len: usize = self.matrices.iter().map(Matrix::outputs).sum();
+        assert!(self.matrices.iter().all(|matrix| matrix.inputs == depth));
+        assert!(self.bias.is_none_or(|bias| bias.len() == row_len));
+        assert!(self.residual.is_none_or(|residual| residual.len() == inputs.rows * row_len));
         let fill = |out: &Scatter<f32>| {
-            let product = Product { matrix: self, pool, input, rows, bias, residual, out };
-            match self.layout {
-                Layout::Float(FloatType::F32) => product.of_floats::<f32>(),
-                Layout::Float(FloatType::F16) => product.of_floats::<f16>(),
-                Layout::Float(FloatType::Bf16) => product.of_floats::<bf16>(),
-                Layout::Codes { format, rotated } if format.bits == 4 => {
-                    with_const!(
-                        GROUP = format.group,
-                        [32, 64],
-                        product.of_codes::<4, GROUP>(format, rotated)
-                    )
-                }
-                Layout::Codes { format, rotated } => {
-                    with_const!(GROUP = format.group, [16, 32, 64], {
-                        product.of_codes::<8, GROUP>(format, rotated)
-                    })
-                }
+            let mut first_column = 0;
+            for matrix in self.matrices {
+                Part { product: self, matrix, pool, inputs, out, row_len, first_column }.compute();
+                first_column += matrix.outputs;
             }
         };
-        // SAFETY: `for_each_tile` covers every row and panel, and each tile stores all of itself.
-        unsafe { filled_vec(rows * self.outputs, fill) }
+        // SAFETY: the parts cover every column, `for_each_tile` covers every row and panel of a
+        // part, and each tile stores all of itself.
+        unsafe { filled_vec(inputs.rows * row_len, fill) }
     }
 }
 
-struct Product<'a> {
+/// The columns of a product that one matrix gives.
+struct Part<'a> {
+    product: Product<'a>,
     matrix: &'a Matrix,
     pool: &'a Pool,
-    input: &'a [f32],
-    rows: usize,
-    bias: Option<&'a [f32]>,
-    residual: Option<&'a [f32]>,
+    inputs: Inputs<'a>,
     out: &'a Scatter<'a, f32>,
+    row_len: usize,
+    first_column: usize,
 }
 
 /// Some rows times one panel.
@@ -75,12 +74,30 @@ struct TileJob<'a> {
     upcoming: (*const u8, usize),
 }
 
-impl Product<'_> {
+impl Part<'_> {
+    fn compute(&self) {
+        match self.matrix.layout {
+            Layout::Float(FloatType::F32) => self.of_floats::<f32>(),
+            Layout::Float(FloatType::F16) => self.of_floats::<f16>(),
+            Layout::Float(FloatType::Bf16) => self.of_floats::<bf16>(),
+            Layout::Codes { format, rotated } if format.bits == 4 => {
+                with_const!(GROUP = format.group, [32, 64], {
+                    self.of_codes::<4, GROUP>(format, rotated)
+                })
+            }
+            Layout::Codes { format, rotated } => {
+                with_const!(GROUP = format.group, [16, 32, 64], {
+                    self.of_codes::<8, GROUP>(format, rotated)
+                })
+            }
+        }
+    }
+
     fn of_floats<T: Stored>(&self) {
-        let depth = self.matrix.inputs;
-        let tiles = EvenSplit::new(self.rows, FLOAT_ROWS);
+        let (depth, inputs) = (self.matrix.inputs, self.inputs.to_floats(self.pool));
+        let tiles = EvenSplit::new(self.inputs.rows, FLOAT_ROWS);
         self.for_each_tile(tiles, FLOAT_ROWS * depth * 4, |job| {
-            let inputs = &self.input[job.rows.start * depth..job.rows.end * depth];
+            let inputs = &inputs[job.rows.start * depth..job.rows.end * depth];
             let panel = bytemuck::cast_slice::<u8, T>(job.panel);
             with_rows!(ROWS = job.rows.len(), {
                 dispatch!(self.matrix.isa, |simd| {
@@ -96,13 +113,8 @@ impl Product<'_> {
         }
         let Matrix { isa, inputs: depth, .. } = *self.matrix;
         let height = dispatch!(isa, |simd| int_rows(simd));
-        let tiles = EvenSplit::new(self.rows, height);
-        let inputs = CodedInputs::<GROUP>::new(
-            (isa, self.pool),
-            (format, rotated),
-            (self.input, depth),
-            tiles,
-        );
+        let tiles = EvenSplit::new(self.inputs.rows, height);
+        let inputs = CodedInputs::<GROUP>::new(self.pool, self.inputs, (format, rotated), tiles);
         self.for_each_tile(tiles, height * depth, |job| {
             with_rows!(ROWS = job.rows.len(), {
                 let inputs = inputs.tile::<ROWS>(&job.rows);
@@ -138,11 +150,12 @@ impl Product<'_> {
 
     #[inline(always)]
     fn store<S: Simd, const ROWS: usize>(&self, simd: S, job: &TileJob, mut tile: Tile<S, ROWS>) {
-        let (f, outputs) = (simd.f32(), self.matrix.outputs);
-        let len = S::WIDTH.min(outputs - job.first_output);
-        let first = job.rows.start * outputs + job.first_output;
+        let (f, row_len) = (simd.f32(), self.row_len);
+        let len = S::WIDTH.min(self.matrix.outputs - job.first_output);
+        let column = self.first_column + job.first_output;
+        let first = job.rows.start * row_len + column;
         for (addend, start, stride) in
-            [(self.bias, job.first_output, 0), (self.residual, first, outputs)]
+            [(self.product.bias, column, 0), (self.product.residual, first, row_len)]
         {
             let Some(addend) = addend else { continue };
             for row in 0..ROWS {
@@ -152,11 +165,11 @@ impl Product<'_> {
                     f.add(tile[row][1], load_or(simd, &values[S::LANES.min(len)..], 0.0));
             }
         }
-        let out = self.out.at(first, (ROWS - 1) * outputs + len);
+        let out = self.out.at(first, (ROWS - 1) * row_len + len);
         for row in 0..ROWS {
             // SAFETY: `len` outputs in each of its rows belong to this tile alone.
             unsafe {
-                let out = out.add(row * outputs);
+                let out = out.add(row * row_len);
                 if len == S::WIDTH {
                     f.store_ptr(tile[row][0], out);
                     f.store_ptr(tile[row][1], out.add(S::LANES));

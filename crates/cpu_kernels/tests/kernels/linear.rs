@@ -1,4 +1,7 @@
-use cpu_kernels::{Arena, CodeFormat, CodedRow, Cpu, FloatType, Matrix, Precision};
+use cpu_kernels::{
+    Activation, Arena, CodeFormat, CodedRow, Cpu, FloatType, Matrix, Norm, Precision, Product,
+    RowOp,
+};
 
 use crate::{assert_close, cpus, random, relative_error, tensor, values};
 
@@ -51,7 +54,7 @@ fn products_and_rows_match_candle_at_every_precision() {
             let expected = candle_product(&input, &weights, inputs);
             for (precision, tolerance) in PRECISIONS {
                 let matrix = pack(&cpu, precision, &weights, inputs);
-                let product = matrix.multiply(&cpu.pool, &input, None, None);
+                let product = Product::of(&matrix).compute(&cpu.pool, &input);
                 assert_close(&cpu, &product, &expected, tolerance);
                 assert_close(&cpu, &unpack(&matrix), &weights, tolerance);
             }
@@ -60,16 +63,44 @@ fn products_and_rows_match_candle_at_every_precision() {
 }
 
 #[test]
-fn bias_and_residual_are_added() {
+fn matrices_of_any_formats_stack_under_one_bias_and_residual() {
     for cpu in cpus(2) {
         for (rows, outputs, inputs) in SHAPES {
-            let matrix = pack(&cpu, Precision::Q8, &random(2, outputs * inputs), inputs);
-            let input = random(1, rows * inputs);
-            let (bias, residual) = (random(3, outputs), random(4, rows * outputs));
-            let plain = matrix.multiply(&cpu.pool, &input, None, None);
+            let (input, weights) = (random(1, rows * inputs), random(2, outputs * inputs));
+            let matrices =
+                &PRECISIONS.map(|(precision, _)| pack(&cpu, precision, &weights, inputs));
+            let apart = matrices.each_ref().map(|m| Product::of(m).compute(&cpu.pool, &input));
+            let side_by_side = (0..rows).flat_map(|row| {
+                apart.iter().flat_map(move |part| &part[row * outputs..][..outputs])
+            });
+
+            let width = matrices.len() * outputs;
+            let (bias, residual) = (random(3, width), random(4, rows * width));
             let expected: Vec<f32> =
-                (0..plain.len()).map(|i| plain[i] + bias[i % outputs] + residual[i]).collect();
-            assert_eq!(matrix.multiply(&cpu.pool, &input, Some(&bias), Some(&residual)), expected);
+                side_by_side.enumerate().map(|(i, x)| x + bias[i % width] + residual[i]).collect();
+            let (bias, residual) = (Some(&bias[..]), Some(&residual[..]));
+            let product = Product { before: None, matrices, bias, residual };
+            assert_eq!(product.compute(&cpu.pool, &input), expected);
+        }
+    }
+}
+
+#[test]
+fn a_fused_row_operation_gives_the_same_bits_as_a_separate_one() {
+    for cpu in cpus(2) {
+        for (rows, outputs, inputs) in SHAPES {
+            let norm =
+                Norm { weight: random(3, inputs), bias: None, centered: false, epsilon: 1e-3 };
+            let input = random(1, 2 * rows * inputs);
+            for (precision, _) in PRECISIONS {
+                let matrix = pack(&cpu, precision, &random(2, outputs * inputs), inputs);
+                for op in [RowOp::Normalize(&norm), RowOp::Gate(Activation::Silu)] {
+                    let mapped = op.apply(cpu.isa, &cpu.pool, &input, inputs);
+                    let (plain, before) = (Product::of(&matrix), Some(op));
+                    let fused = Product { before, ..plain }.compute(&cpu.pool, &input);
+                    assert_eq!(fused, plain.compute(&cpu.pool, &mapped));
+                }
+            }
         }
     }
 }
@@ -105,7 +136,7 @@ fn stored_codes_are_kept_exactly_and_never_saturate() {
                 let matrix = Matrix::from_codes(&cpu, arena, format, (outputs, inputs), fill);
                 let matrix = matrix.unwrap();
                 assert_eq!(unpack(&matrix), weights);
-                let product = matrix.multiply(&cpu.pool, &input, None, None);
+                let product = Product::of(&matrix).compute(&cpu.pool, &input);
                 assert_close(&cpu, &product, &candle_product(&input, &weights, inputs), 1e-5);
             }
         }
@@ -121,8 +152,8 @@ fn a_row_gives_the_same_bits_in_any_batch_on_any_threads() {
         for (precision, _) in PRECISIONS {
             let matrix = pack(&together, precision, &weights, inputs);
             let one_by_one =
-                input.chunks(inputs).flat_map(|row| matrix.multiply(&alone.pool, row, None, None));
-            let batched = matrix.multiply(&together.pool, &input, None, None);
+                input.chunks(inputs).flat_map(|row| Product::of(&matrix).compute(&alone.pool, row));
+            let batched = Product::of(&matrix).compute(&together.pool, &input);
             assert_eq!(batched, one_by_one.collect::<Vec<_>>());
         }
     }
@@ -137,7 +168,7 @@ fn small_inputs_beside_an_outlier_are_not_rounded_away() {
     for cpu in cpus(1) {
         let matrix = pack(&cpu, Precision::Q8, &random(2, outputs * inputs), inputs);
         let weights = unpack(&matrix);
-        let mut product = matrix.multiply(&cpu.pool, &input, None, None);
+        let mut product = Product::of(&matrix).compute(&cpu.pool, &input);
         let mut expected = candle_product(&input, &weights, inputs);
         for output in 0..outputs {
             product[output] -= 30.0 * weights[output * inputs + 5];
@@ -155,10 +186,10 @@ fn a_nan_or_zero_row_stays_in_its_row() {
     for cpu in cpus(1) {
         for (precision, _) in PRECISIONS {
             let matrix = pack(&cpu, precision, &random(2, 8 * 64), 64);
-            let product = matrix.multiply(&cpu.pool, &input, None, None);
+            let product = Product::of(&matrix).compute(&cpu.pool, &input);
             assert!(product[..8].iter().all(|value| value.is_nan()));
             assert_eq!(product[8..16], [0.0; 8]);
-            assert_eq!(product[16..], matrix.multiply(&cpu.pool, &input[128..], None, None));
+            assert_eq!(product[16..], Product::of(&matrix).compute(&cpu.pool, &input[128..]));
         }
     }
 }

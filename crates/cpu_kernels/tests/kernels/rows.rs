@@ -1,6 +1,6 @@
 use candle_core::{D, Tensor};
 use candle_nn::ops;
-use cpu_kernels::{Activation, HeadRotation, Norm, activate, log_sum_exp, max_logit, scaled_exp};
+use cpu_kernels::{Activation, Cpu, HeadRotation, Norm, RowOp, log_sum_exp, max_logit, scaled_exp};
 
 use crate::{assert_close, cpus, random, tensor, values};
 
@@ -10,6 +10,10 @@ fn rms_norm(seed: u64, width: usize) -> Norm {
     Norm { weight: random(seed, width), bias: None, centered: false, epsilon: 1e-3 }
 }
 
+fn apply(cpu: &Cpu, op: RowOp, input: &[f32], width: usize) -> Vec<f32> {
+    op.apply(cpu.isa, &cpu.pool, input, width)
+}
+
 #[test]
 fn norms_match_candle() {
     for cpu in cpus(2) {
@@ -17,12 +21,22 @@ fn norms_match_candle() {
             let (input, rms) = (random(1, 5 * width), rms_norm(2, width));
             let (x, weight) = (tensor(&input, (5, width)), tensor(&rms.weight, width));
             let expected = ops::rms_norm(&x, &weight, rms.epsilon).unwrap();
-            assert_close(&cpu, &rms.apply(&cpu, &input), &values(&expected), 1e-5);
+            assert_close(
+                &cpu,
+                &apply(&cpu, RowOp::Normalize(&rms), &input, width),
+                &values(&expected),
+                1e-5,
+            );
 
             let bias = random(3, width);
             let expected = ops::layer_norm(&x, &weight, &tensor(&bias, width), rms.epsilon);
             let layer = Norm { bias: Some(bias), centered: true, ..rms };
-            assert_close(&cpu, &layer.apply(&cpu, &input), &values(&expected.unwrap()), 1e-5);
+            assert_close(
+                &cpu,
+                &apply(&cpu, RowOp::Normalize(&layer), &input, width),
+                &values(&expected.unwrap()),
+                1e-5,
+            );
         }
     }
 }
@@ -40,11 +54,16 @@ fn activations_match_candle() {
         for (width, (activation, reference)) in WIDTHS.iter().flat_map(|&w| cases.map(|c| (w, c))) {
             let input: Vec<f32> = random(1, 6 * width).iter().map(|x| x * 8.0).collect();
             let plain = values(&reference(&tensor(&input, (6, width))).unwrap());
-            assert_close(&cpu, &activate(&cpu, activation, &input, width, false), &plain, 1e-5);
+            assert_close(
+                &cpu,
+                &apply(&cpu, RowOp::Activate(activation), &input, width),
+                &plain,
+                1e-5,
+            );
 
             let halves = tensor(&input, (3, 2 * width)).chunk(2, 1).unwrap();
             let gated = values(&(reference(&halves[0]).unwrap() * &halves[1]).unwrap());
-            assert_close(&cpu, &activate(&cpu, activation, &input, width, true), &gated, 1e-5);
+            assert_close(&cpu, &apply(&cpu, RowOp::Gate(activation), &input, width), &gated, 1e-5);
         }
     }
 }

@@ -12,9 +12,12 @@ use super::fields::{Fields, missing};
 use super::tensor::{Encoding, StoredTensor, map_file};
 use super::{Checkpoint, ModelSpec, NormKind};
 use crate::error::{fail, require};
+use crate::machine::room_for;
 use crate::{Error, Result, Tokenizer};
 
 const MAX_JSON_BYTES: u64 = 256 << 20;
+/// About how much memory a large JSON file takes once parsed, per byte of it.
+const PARSING_OVERHEAD: usize = 16;
 /// What wrapper classes put in front of the decoder's own names, in any combination.
 const WRAPPERS: [&str; 3] = ["model.", "transformer.", "language_model."];
 
@@ -63,6 +66,8 @@ fn read_text(path: &Path) -> Result<String> {
         Load,
         "it has {size} bytes, and the limit is {MAX_JSON_BYTES}"
     );
+    room_for(size as usize * PARSING_OVERHEAD)
+        .map_err(|lack| Error::Load(format!("its {size} bytes {lack}")))?;
     Ok(std::fs::read_to_string(path).map_err(unreadable)?.trim_start_matches('\u{feff}').into())
 }
 

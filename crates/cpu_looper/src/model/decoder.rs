@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use candle_core::{DType, Device, Tensor};
 use cpu_kernels::{
-    Activation, AttentionPlan, CacheShape, Cpu, HeadRotation, KvCache, Matrix, Norm, Place,
+    AttentionPlan, CacheShape, Cpu, HeadRotation, KvCache, Matrix, Norm, Place, Product, RowOp,
 };
 
-use super::ops::{Linear, Stacked, activate, look_up, map_rows, normalize, with_values};
+use super::ops::{Linear, look_up, map_rows, normalize, with_values};
 use super::rope::Rope;
 use crate::ranks::Ranks;
 use crate::scheduler::Batch;
@@ -18,8 +18,7 @@ pub(crate) struct Decoder {
     pub cache_shape: CacheShape,
     pub weight_bytes: usize,
     pub(super) hidden_size: usize,
-    pub(super) activation: Activation,
-    pub(super) gated: bool,
+    pub(super) activation: RowOp<'static>,
     /// Layers of one kind see the same positions in the same way.
     pub(super) kinds: Vec<LayerKind>,
     pub(super) layers: Vec<Layer>,
@@ -44,7 +43,7 @@ pub(super) struct Layer {
 pub(super) struct Block {
     pub norm: Norm,
     /// QKV and output, or gate with up and down. None on a rank that has no share of them.
-    pub linears: Option<(Stacked, Linear)>,
+    pub linears: Option<(Linear, Linear)>,
     pub post_norm: Option<Norm>,
 }
 
@@ -67,7 +66,7 @@ pub(super) enum Head {
 impl Decoder {
     pub fn num_labels(&self) -> Option<usize> {
         match &self.ends.as_ref()?.head {
-            Head::Reward(layers) => layers.last().map(|last| last.matrix.outputs()),
+            Head::Reward(layers) => layers.last().map(Linear::outputs),
             _ => None,
         }
     }
@@ -98,8 +97,9 @@ impl Model {
         if self.ranks.is_leader() {
             self.ranks.send(Some(batch))?;
         }
-        batch.copies.iter().for_each(|&(from, to)| self.cache.copy_page(from, to));
         let Rows { tokens, places, outputs } = Rows::of(batch);
+        self.cache.fault_in(&self.cpu, &places);
+        batch.copies.iter().for_each(|&(from, to)| self.cache.copy_page(from, to));
         let mut x = self.embed(&tokens, &places)?;
 
         let Self { cpu, decoder, cache, ranks } = self;
@@ -143,12 +143,10 @@ impl Model {
                 cache.attend(cpu, index, &plans[layer.kind], qkv, layer.attention_scale)
             };
             let attended = qkv.map(|qkv| map_rows(&qkv, attend)).transpose()?;
-            x = layer.attention.narrow_onto(cpu, ranks, attended, &x)?;
+            x = layer.attention.narrow_onto(cpu, ranks, None, attended, &x)?;
 
             let wide = layer.mlp.widen(cpu, &x)?;
-            let activated =
-                wide.map(|wide| activate(cpu, decoder.activation, decoder.gated, &wide));
-            x = layer.mlp.narrow_onto(cpu, ranks, activated.transpose()?, &x)?;
+            x = layer.mlp.narrow_onto(cpu, ranks, Some(decoder.activation), wide, &x)?;
         }
         Ok(x)
     }
@@ -158,11 +156,11 @@ impl Model {
         let (cpu, ends) = (&self.cpu, self.decoder.ends.as_ref().expect("the leading rank"));
         let x = normalize(cpu, &ends.norm, hidden)?;
         match &ends.head {
-            Head::Tied => map_rows(&x, |x| ends.embeddings.multiply(&cpu.pool, x, None, None)),
-            Head::Vocabulary(linear) => linear.forward(cpu, &x),
+            Head::Tied => map_rows(&x, |x| Product::of(&ends.embeddings).compute(&cpu.pool, x)),
+            Head::Vocabulary(linear) => linear.forward(cpu, None, &x),
             Head::Reward(layers) => {
-                let first = layers[0].forward(cpu, &x)?;
-                layers[1..].iter().try_fold(first, |x, layer| layer.forward(cpu, &x.relu()?))
+                let first = layers[0].forward(cpu, None, &x)?;
+                layers[1..].iter().try_fold(first, |x, layer| layer.forward(cpu, None, &x.relu()?))
             }
         }
     }
@@ -187,22 +185,23 @@ impl Model {
 impl Block {
     fn widen(&self, cpu: &Cpu, x: &Tensor) -> Result<Option<Tensor>> {
         let Some((widen, _)) = &self.linears else { return Ok(None) };
-        widen.forward(cpu, &normalize(cpu, &self.norm, x)?).map(Some)
+        widen.forward(cpu, Some(RowOp::Normalize(&self.norm)), x).map(Some)
     }
 
-    /// Projects `wide` back to the hidden size, sums it over the ranks and adds it to `x`.
+    /// Projects `activation(wide)` back to the hidden size, sums it over the ranks and adds it to `x`.
     fn narrow_onto(
         &self,
         cpu: &Cpu,
         ranks: &Ranks,
+        activation: Option<RowOp>,
         wide: Option<Tensor>,
         x: &Tensor,
     ) -> Result<Tensor> {
         let partial = match self.linears.as_ref().zip(wide) {
             Some(((_, narrow), wide)) if ranks.size() == 1 && self.post_norm.is_none() => {
-                return narrow.forward_onto(cpu, &wide, x);
+                return narrow.forward_onto(cpu, activation, &wide, x);
             }
-            Some(((_, narrow), wide)) => narrow.forward(cpu, &wide)?,
+            Some(((_, narrow), wide)) => narrow.forward(cpu, activation, &wide)?,
             None => x.zeros_like()?,
         };
         let mut update = ranks.sum(partial)?;

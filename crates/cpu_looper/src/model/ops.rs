@@ -3,7 +3,7 @@
 //! Every tensor here is f32 and has one row per token.
 
 use candle_core::{CpuStorage, Device, Storage, Tensor};
-use cpu_kernels::{Activation, Cpu, Matrix, Norm};
+use cpu_kernels::{Cpu, Matrix, Norm, Product, RowOp};
 
 use crate::Result;
 use crate::error::fail;
@@ -25,17 +25,7 @@ pub(super) fn map_rows(input: &Tensor, kernel: impl FnOnce(&[f32]) -> Vec<f32>) 
 }
 
 pub(super) fn normalize(cpu: &Cpu, norm: &Norm, x: &Tensor) -> Result<Tensor> {
-    map_rows(x, |x| norm.apply(cpu, x))
-}
-
-pub(super) fn activate(
-    cpu: &Cpu,
-    activation: Activation,
-    gated: bool,
-    x: &Tensor,
-) -> Result<Tensor> {
-    let width = x.dim(1)? / if gated { 2 } else { 1 };
-    map_rows(x, |x| cpu_kernels::activate(cpu, activation, x, width, gated))
+    map_rows(x, |x| RowOp::Normalize(norm).apply(cpu.isa, &cpu.pool, x, norm.weight.len()))
 }
 
 /// The rows of `table` at `indices`.
@@ -46,34 +36,38 @@ pub(super) fn look_up(cpu: &Cpu, table: &Matrix, indices: &[usize]) -> Result<Te
     Ok(Tensor::from_vec(rows, (indices.len(), table.inputs()), &Device::Cpu)?)
 }
 
-/// One matrix with its bias.
+/// One layer, or several on one input with their outputs side by side.
 pub(super) struct Linear {
-    pub matrix: Matrix,
+    /// A single matrix, unless the layers are quantised in different formats.
+    pub matrices: Vec<Matrix>,
     pub bias: Option<Vec<f32>>,
 }
 
 impl Linear {
-    pub fn forward(&self, cpu: &Cpu, x: &Tensor) -> Result<Tensor> {
-        map_rows(x, |x| self.matrix.multiply(&cpu.pool, x, self.bias.as_deref(), None))
+    pub fn outputs(&self) -> usize {
+        self.matrices.iter().map(Matrix::outputs).sum()
     }
 
-    /// `residual + forward(x)`, in one pass.
-    pub fn forward_onto(&self, cpu: &Cpu, x: &Tensor, residual: &Tensor) -> Result<Tensor> {
+    /// The layer's outputs for `before(x)`, in one pass.
+    pub fn forward(&self, cpu: &Cpu, before: Option<RowOp>, x: &Tensor) -> Result<Tensor> {
+        map_rows(x, |x| self.product(before).compute(&cpu.pool, x))
+    }
+
+    /// `residual + forward(before, x)`, in one pass.
+    pub fn forward_onto(
+        &self,
+        cpu: &Cpu,
+        before: Option<RowOp>,
+        x: &Tensor,
+        residual: &Tensor,
+    ) -> Result<Tensor> {
         with_values(residual, |residual| {
-            map_rows(x, |x| {
-                self.matrix.multiply(&cpu.pool, x, self.bias.as_deref(), Some(residual))
-            })
+            let product = Product { residual: Some(residual), ..self.product(before) };
+            map_rows(x, |x| product.compute(&cpu.pool, x))
         })?
     }
-}
 
-/// Several layers on one input, with their outputs side by side. They are a single matrix unless
-/// the checkpoint quantised them in different formats.
-pub(super) struct Stacked(pub Vec<Linear>);
-
-impl Stacked {
-    pub fn forward(&self, cpu: &Cpu, x: &Tensor) -> Result<Tensor> {
-        let parts = self.0.iter().map(|part| part.forward(cpu, x)).collect::<Result<Vec<_>>>()?;
-        Ok(Tensor::cat(&parts, 1)?)
+    fn product<'a>(&'a self, before: Option<RowOp<'a>>) -> Product<'a> {
+        Product { before, matrices: &self.matrices, bias: self.bias.as_deref(), residual: None }
     }
 }

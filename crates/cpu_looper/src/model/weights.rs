@@ -2,15 +2,15 @@
 
 use std::ops::Range;
 
-use cpu_kernels::{Arena, CacheShape, Cpu, Norm};
+use cpu_kernels::{Arena, CacheShape, Cpu, Matrix, Norm, RowOp};
 
 use super::decoder::{Block, Decoder, Ends, Head, Layer, LayerKind};
-use super::ops::{Linear, Stacked};
+use super::ops::Linear;
 use super::rope::Rope;
 use crate::checkpoint::{Checkpoint, HeadKind, NormKind, Sensitivity, Slice, pack};
 use crate::error::require;
 use crate::ranks::Ranks;
-use crate::{Quantization, Result};
+use crate::{Options, Quantization, Result};
 
 /// Ranks split the MLP between groups of quantised weights, never inside one.
 const MLP_UNIT: usize = 64;
@@ -19,13 +19,17 @@ impl Decoder {
     pub fn load(
         cpu: &Cpu,
         checkpoint: &Checkpoint,
-        quantization: Quantization,
+        options: &Options,
         max_seq_len: usize,
         ranks: &Ranks,
     ) -> Result<Self> {
-        let spec = &checkpoint.spec;
+        let (spec, quantization) = (&checkpoint.spec, options.quantization);
         let mut loader = Loader { cpu, checkpoint, quantization, ranks, arena: Arena::default() };
-        let layers = (0..spec.layer_kinds.len()).map(|index| loader.layer(index));
+        let layers = (0..spec.layer_kinds.len()).map(|index| {
+            let is_interrupted = options.is_interrupted.as_ref().is_some_and(|ask| ask());
+            require!(!is_interrupted, Load, "loading was interrupted");
+            loader.layer(index)
+        });
         let layers = layers.collect::<Result<_>>()?;
         let ends = ranks.is_leader().then(|| loader.ends()).transpose()?;
         if ranks.size() == 1 {
@@ -46,8 +50,10 @@ impl Decoder {
             },
             weight_bytes: loader.arena.allocated_bytes(),
             hidden_size: spec.hidden_size,
-            activation: spec.activation,
-            gated: spec.family.gated,
+            activation: match spec.family.gated {
+                true => RowOp::Gate(spec.activation),
+                false => RowOp::Activate(spec.activation),
+            },
             kinds: kinds.collect(),
             layers,
             ends,
@@ -96,7 +102,7 @@ impl<'a> Loader<'a> {
         Ok(Layer { kind: spec.layer_kinds[index], attention, attention_scale, head_norms, mlp })
     }
 
-    fn attention(&mut self, at: &impl Fn(&str) -> String) -> Result<Option<(Stacked, Linear)>> {
+    fn attention(&mut self, at: &impl Fn(&str) -> String) -> Result<Option<(Linear, Linear)>> {
         let Checkpoint { spec, names, .. } = self.checkpoint;
         let heads = self.ranks.share(spec.kv_heads, 1);
         if heads.is_empty() {
@@ -120,14 +126,14 @@ impl<'a> Loader<'a> {
             .iter_mut()
             .for_each(|slice| slice.sensitivity = Sensitivity::High);
         let out = self.narrowing(&at(names.attention_out), queries, spec.out_bias)?;
-        Ok(Some((self.stack(slices)?, self.linear(&[out])?)))
+        Ok(Some((self.linear(&slices)?, self.linear(&[out])?)))
     }
 
     fn mlp(
         &mut self,
         at: &impl Fn(&str) -> String,
         sensitivity: Sensitivity,
-    ) -> Result<Option<(Stacked, Linear)>> {
+    ) -> Result<Option<(Linear, Linear)>> {
         let Checkpoint { spec, names, .. } = self.checkpoint;
         let share = (spec.mlp_size, self.ranks.share(spec.mlp_size, MLP_UNIT));
         if share.1.is_empty() {
@@ -136,9 +142,9 @@ impl<'a> Loader<'a> {
         let parts = [(names.gate, share.clone()), (names.up, share.clone())];
         let parts = &parts[usize::from(!spec.family.gated)..];
         let up = self.fused_or_separate(at, names.gate_up, parts, spec.mlp_bias)?;
-        let up = up.into_iter().map(|slice| slice.with(sensitivity)).collect();
+        let up: Vec<_> = up.into_iter().map(|slice| slice.with(sensitivity)).collect();
         let down = self.narrowing(&at(names.down), share, spec.mlp_bias)?.with(sensitivity);
-        Ok(Some((self.stack(up)?, self.linear(&[down])?)))
+        Ok(Some((self.linear(&up)?, self.linear(&[down])?)))
     }
 
     /// This rank's rows of each of `parts`, which are (name, (all rows, this rank's)). The file
@@ -177,17 +183,16 @@ impl<'a> Loader<'a> {
         Ok(Slice { columns: mine, ..whole })
     }
 
-    fn stack(&mut self, slices: Vec<Slice>) -> Result<Stacked> {
+    fn linear(&mut self, slices: &[Slice]) -> Result<Linear> {
         let quantization = self.quantization;
         let runs = slices.chunk_by(|a, b| a.packing(quantization) == b.packing(quantization));
-        Ok(Stacked(runs.map(|run| self.linear(run)).collect::<Result<_>>()?))
+        let matrices = runs.map(|run| self.matrix(run)).collect::<Result<_>>()?;
+        let biases: Option<Vec<Vec<f32>>> = slices.iter().map(Slice::bias_values).collect();
+        Ok(Linear { matrices, bias: biases.map(|biases| biases.concat()) })
     }
 
-    fn linear(&mut self, slices: &[Slice]) -> Result<Linear> {
-        let packing = slices[0].packing(self.quantization);
-        let matrix = pack(self.cpu, &mut self.arena, packing, slices)?;
-        let biases: Option<Vec<Vec<f32>>> = slices.iter().map(Slice::bias_values).collect();
-        Ok(Linear { matrix, bias: biases.map(|biases| biases.concat()) })
+    fn matrix(&mut self, slices: &[Slice]) -> Result<Matrix> {
+        pack(self.cpu, &mut self.arena, slices[0].packing(self.quantization), slices)
     }
 
     fn norm(&self, name: &str, len: usize) -> Result<Norm> {
@@ -220,7 +225,7 @@ impl<'a> Loader<'a> {
                 let layers =
                     vec![self.reward_layer("score.0", true)?, self.reward_layer("score.2", true)?];
                 require!(
-                    layers[0].matrix.outputs() == spec.hidden_size,
+                    layers[0].outputs() == spec.hidden_size,
                     Load,
                     "score.0.weight is not square"
                 );
@@ -230,10 +235,10 @@ impl<'a> Loader<'a> {
         let mut positions = None;
         if spec.family.learned_positions {
             let rows = table(names.positions, spec.max_positions)?;
-            positions = Some(self.linear(&[rows.with(Sensitivity::Exact)])?.matrix);
+            positions = Some(self.matrix(&[rows.with(Sensitivity::Exact)])?);
         }
         Ok(Ends {
-            embeddings: self.linear(&[embeddings.with(Sensitivity::High)])?.matrix,
+            embeddings: self.matrix(&[embeddings.with(Sensitivity::High)])?,
             embedding_scale: spec
                 .family
                 .scaled_embeddings

@@ -5,10 +5,13 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use tokenizers::{Decoder, DecoderWrapper};
 
 use crate::error::require;
+use crate::machine::room_for;
 use crate::{Error, Result};
 
 /// Far above any real vocabulary. Ids index a table, so a stray huge one must not size it.
 const MAX_TOKENS: usize = 1 << 22;
+/// The most memory seen to be taken per byte of text while encoding, which is for runs of digits.
+const ENCODING_OVERHEAD: usize = 320;
 
 pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
@@ -41,6 +44,9 @@ impl Tokenizer {
     }
 
     pub fn encode(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>> {
+        room_for(text.len().saturating_mul(ENCODING_OVERHEAD)).map_err(|lack| {
+            Error::Request(format!("encoding {} bytes of text {lack}", text.len()))
+        })?;
         let encoding = self.inner.encode_fast(text, add_special_tokens);
         let encoding =
             encoding.map_err(|e| Error::Request(format!("cannot encode the text: {e}")))?;
@@ -58,16 +64,17 @@ impl Tokenizer {
         self.pieces.get(token as usize).map_or(&[], Vec::as_slice)
     }
 
+    /// The most bytes that one token stands for.
+    pub fn longest_token(&self) -> usize {
+        self.pieces.iter().map(Vec::len).max().unwrap_or(0)
+    }
+
     pub fn is_special(&self, token: u32) -> bool {
         self.special.contains(&token)
     }
 
     pub fn token_to_id(&self, token: &str) -> Option<u32> {
         self.inner.token_to_id(token)
-    }
-
-    pub fn id_to_token(&self, token: u32) -> Option<String> {
-        self.inner.id_to_token(token)
     }
 
     /// One more than the highest id. A model's output layer may be wider.

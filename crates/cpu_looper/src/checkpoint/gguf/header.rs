@@ -13,11 +13,12 @@ use super::blocks::encoding_of;
 use crate::checkpoint::fields::Fields;
 use crate::checkpoint::tensor::StoredTensor;
 use crate::error::{fail, require};
+use crate::machine::room_for;
 use crate::{Error, Result};
 
 const MAX_ENTRIES: u64 = 1 << 16;
 /// Over all arrays. The largest real vocabularies, with their merges, have about a million.
-const MAX_ARRAY_ITEMS: u64 = 1 << 22;
+const MAX_ARRAY_ITEMS: usize = 1 << 22;
 const MAX_HEADER_BYTES: usize = 256 << 20;
 const ARRAY: u32 = 9;
 
@@ -98,7 +99,7 @@ impl Header {
 
 struct Reader<'a> {
     rest: &'a [u8],
-    array_items: u64,
+    array_items: usize,
 }
 
 impl<'a> Reader<'a> {
@@ -127,7 +128,10 @@ impl<'a> Reader<'a> {
 
     fn string(&mut self) -> Result<String> {
         let len = self.usize()?;
-        Ok(String::from_utf8_lossy(self.take(len)?).into_owned())
+        let bytes = self.take(len)?;
+        // A stray byte becomes a replacement character of three.
+        room_for(3 * len).map_err(|lack| Error::Load(format!("a string in the header {lack}")))?;
+        Ok(String::from_utf8_lossy(bytes).into_owned())
     }
 
     fn value(&mut self, type_id: u32) -> Result<Value> {
@@ -141,19 +145,29 @@ impl<'a> Reader<'a> {
             6 => f32::from_le_bytes(self.bytes()?).into(),
             7 => (self.bytes()? != [0]).into(),
             8 => self.string()?.into(),
-            ARRAY => {
-                let (item_type, len) = (self.u32()?, self.u64()?);
-                self.array_items = self.array_items.saturating_add(len);
-                require!(item_type != ARRAY, Load, "nested arrays in the header are not supported");
-                let fits = self.array_items <= MAX_ARRAY_ITEMS;
-                require!(fits, Load, "the header is damaged: it claims an array of {len} items");
-                (0..len).map(|_| self.value(item_type)).collect::<Result<Vec<_>>>()?.into()
-            }
+            ARRAY => self.array()?.into(),
             10 => self.u64()?.into(),
             11 => i64::from_le_bytes(self.bytes()?).into(),
             12 => f64::from_le_bytes(self.bytes()?).into(),
             _ => fail!(Load, "the header is damaged: there is no value type {type_id}"),
         })
+    }
+
+    fn array(&mut self) -> Result<Vec<Value>> {
+        let (item_type, len) = (self.u32()?, self.usize()?);
+        self.array_items = self.array_items.saturating_add(len);
+        require!(item_type != ARRAY, Load, "nested arrays in the header are not supported");
+        let fits = self.array_items <= MAX_ARRAY_ITEMS;
+        require!(fits, Load, "the header is damaged: it claims an array of {len} items");
+        // An item takes a byte at least. Doubled for the text of strings.
+        let capacity = len.min(self.rest.len());
+        room_for(2 * capacity * size_of::<Value>())
+            .map_err(|lack| Error::Load(format!("the header's array of {len} items {lack}")))?;
+        let mut items = Vec::with_capacity(capacity);
+        for _ in 0..len {
+            items.push(self.value(item_type)?);
+        }
+        Ok(items)
     }
 
     fn tensor_entry(&mut self) -> Result<TensorEntry> {
