@@ -7,6 +7,7 @@
 use std::any::Any;
 use std::cell::UnsafeCell;
 use std::io;
+use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
@@ -49,6 +50,16 @@ unsafe impl Sync for Shared {}
 #[derive(Default)]
 #[repr(align(128))]
 struct Cursor(AtomicUsize);
+
+impl Cursor {
+    /// Takes a quarter of the items left before `end`. A claim waits for all of the thread's
+    /// pending writes, so claims should be few; the last are small, so threads finish together.
+    fn claim(&self, end: usize) -> Option<Range<usize>> {
+        let run_end = |next: usize| (next < end).then(|| next + (end - next).div_ceil(4));
+        let start = self.0.fetch_update(Relaxed, Relaxed, run_end).ok()?;
+        Some(start..run_end(start)?)
+    }
+}
 
 impl Pool {
     pub fn new(threads: usize) -> io::Result<Self> {
@@ -173,8 +184,9 @@ impl Shared {
         let outcome = catch_unwind(AssertUnwindSafe(|| {
             for share in (first_share..shares).chain(0..first_share) {
                 let end = (share + 1) * count / shares;
-                let claims = std::iter::repeat_with(|| self.cursors[share].0.fetch_add(1, Relaxed));
-                claims.take_while(|&index| index < end).for_each(task);
+                while let Some(run) = self.cursors[share].claim(end) {
+                    run.for_each(task);
+                }
             }
         }));
         if let Err(panic) = outcome {

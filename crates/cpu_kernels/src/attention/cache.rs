@@ -140,9 +140,8 @@ impl Slot<'_> {
         let entries: &mut [E] = bytemuck::cast_slice_mut(scratch);
         values[token] = finite(E::encode(simd, value, entries));
         let line = &mut values[PAGE_TOKENS + token / E::PER_WORD * shape.padded_dim()..];
-        let words = bytemuck::cast_slice_mut::<i32, E>(line).chunks_exact_mut(E::PER_WORD);
-        for (word, &entry) in words.zip(&entries[..shape.head_dim]) {
-            word[token % E::PER_WORD] = entry;
+        for (word, entry) in line.iter_mut().zip(&entries[..shape.head_dim]) {
+            *word = entry.placed_in(*word, token % E::PER_WORD);
         }
     }
 }

@@ -15,6 +15,9 @@ pub(super) trait Entry: bytemuck::Pod + Send + Sync {
     /// is not finite if the vector is not. `out` is padded to whole pairs of vectors.
     fn encode<S: Simd>(simd: S, vector: &[f32], out: &mut [Self]) -> f32;
 
+    /// `word` with `self` as its entry number `index`.
+    fn placed_in(self, word: i32, index: usize) -> i32;
+
     /// Turns one page of softmax weights into entries, in place, and returns their scale.
     fn encode_weights<S: Simd>(simd: S, weights: &mut [f32; PAGE_TOKENS]) -> f32;
 
@@ -33,6 +36,11 @@ impl Entry for f32 {
             out.fill(0.0);
             f32::NAN
         }
+    }
+
+    #[inline(always)]
+    fn placed_in(self, _word: i32, _index: usize) -> i32 {
+        self.to_bits().cast_signed()
     }
 
     #[inline(always)]
@@ -69,6 +77,12 @@ impl Entry for i16 {
             simd.i16().store(round_pair(simd, chunk, length), out);
         }
         length * FULL_SCALE.recip()
+    }
+
+    #[inline(always)]
+    fn placed_in(self, word: i32, index: usize) -> i32 {
+        // Whole words vectorise, where writes to their halves do not.
+        word & !(0xffff << (16 * index)) | i32::from(self.cast_unsigned()) << (16 * index)
     }
 
     #[inline(always)]
