@@ -19,7 +19,7 @@ kernel_tests avx2 x86_64-unknown-linux-gnu qemu-x86_64 -cpu Haswell
 kernel_tests portable x86_64-unknown-linux-gnu qemu-x86_64 -cpu Nehalem
 
 arm=aarch64-unknown-linux-gnu
-more=(--target $arm --target-dir target/arm)
+more=(--target "$arm" --target-dir target/arm)
 export PATH=${ARM_RUST:+$ARM_RUST/bin:}$PATH
 export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER=aarch64-linux-gnu-gcc
 kernel_tests neon $arm qemu-aarch64 -L /usr/aarch64-linux-gnu -cpu neoverse-n1

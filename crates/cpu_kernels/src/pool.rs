@@ -16,6 +16,7 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use crate::memory::Scatter;
+use crate::tile::EvenSplit;
 
 /// Longer than the gap between two steps, short enough to cost nothing when idle.
 const SPIN_TIME: Duration = Duration::from_micros(500);
@@ -83,6 +84,11 @@ impl Pool {
         self.shared.cursors.len()
     }
 
+    /// The indices below `count` that each thread starts on.
+    pub(crate) fn shares(&self, count: usize) -> EvenSplit {
+        self.shared.shares(count)
+    }
+
     /// Calls `task` once for each index below `count`. A panic in it reaches the caller.
     ///
     /// Each thread starts on a contiguous share of the indices, which keeps its reads sequential,
@@ -98,8 +104,8 @@ impl Pool {
             let task = std::mem::transmute::<&Task<'_>, &'static Task<'static>>(&task);
             *shared.job.get() = (task, count);
         }
-        for (share, cursor) in shared.cursors.iter().enumerate() {
-            cursor.0.store(share * count / self.threads(), Relaxed);
+        for (share, cursor) in self.shares(count).ranges().zip(&shared.cursors) {
+            cursor.0.store(share.start, Relaxed);
         }
         shared.gate.fetch_add(NEXT_JOB | OPEN, Release);
         self.workers.iter().for_each(|worker| worker.thread().unpark());
@@ -151,6 +157,10 @@ impl Drop for Pool {
 }
 
 impl Shared {
+    fn shares(&self, count: usize) -> EvenSplit {
+        EvenSplit::with_parts(count, self.cursors.len())
+    }
+
     fn serve(&self, index: usize) {
         let mut last_job = 0;
         while let Some(job) = self.join_job_after(last_job) {
@@ -180,10 +190,10 @@ impl Shared {
     }
 
     fn work(&self, first_share: usize, task: &Task, count: usize) {
-        let shares = self.cursors.len();
+        let shares = self.shares(count);
         let outcome = catch_unwind(AssertUnwindSafe(|| {
-            for share in (first_share..shares).chain(0..first_share) {
-                let end = (share + 1) * count / shares;
+            for share in (first_share..shares.parts).chain(0..first_share) {
+                let end = shares.range(share).end;
                 while let Some(run) = self.cursors[share].claim(end) {
                     run.for_each(task);
                 }

@@ -25,6 +25,10 @@ impl EvenSplit {
         Self { rows, parts: rows.div_ceil(most) }
     }
 
+    pub fn with_parts(rows: usize, parts: usize) -> Self {
+        Self { rows, parts }
+    }
+
     #[inline(always)]
     pub fn range(self, part: usize) -> Range<usize> {
         part * self.rows / self.parts..(part + 1) * self.rows / self.parts

@@ -9,7 +9,7 @@ use super::quantize::{BYTE_LIMITS, hadamard, load_group, peak, to_codes};
 use crate::isa::dispatch;
 use crate::memory::filled_vec;
 use crate::simd::Simd;
-use crate::tile::EvenSplit;
+use crate::tile::{EvenSplit, Prefetcher};
 use crate::{Isa, Pool, RowOp};
 
 thread_local! {
@@ -75,11 +75,13 @@ pub(super) struct CodedInputs<const GROUP: usize> {
 }
 
 impl<const GROUP: usize> CodedInputs<GROUP> {
+    /// While it rounds a row, it prefetches `upcoming(row)`: an address and a length.
     pub fn new(
         pool: &Pool,
         inputs: Inputs,
         (format, rotated): (CodeFormat, bool),
         tiles: EvenSplit,
+        upcoming: impl Fn(usize) -> (*const u8, usize) + Sync,
     ) -> Self {
         let (rows, groups_per_row) = (inputs.rows, inputs.width.div_ceil(GROUP));
         // SAFETY: each (row, group) pair is written once, to a place of its own.
@@ -90,7 +92,9 @@ impl<const GROUP: usize> CodedInputs<GROUP> {
                     let first = tile.start * groups_per_row + row - tile.start;
                     inputs.with_row(row, |values| {
                         dispatch!(inputs.isa, |simd| {
+                            let mut prefetcher = Prefetcher::new(upcoming(row), groups_per_row);
                             for (index, values) in values.chunks(GROUP).enumerate() {
+                                prefetcher.advance(simd);
                                 let group = quantize_inputs(simd, format, rotated, values);
                                 out.at(first + index * tile.len(), 1).write(group);
                             }

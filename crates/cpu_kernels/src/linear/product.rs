@@ -114,7 +114,10 @@ impl Part<'_> {
         let Matrix { isa, inputs: depth, .. } = *self.matrix;
         let height = dispatch!(isa, |simd| int_rows(simd));
         let tiles = EvenSplit::new(self.inputs.rows, height);
-        let inputs = CodedInputs::<GROUP>::new(self.pool, self.inputs, (format, rotated), tiles);
+        let inputs =
+            CodedInputs::<GROUP>::new(self.pool, self.inputs, (format, rotated), tiles, |row| {
+                self.first_weights(row)
+            });
         self.for_each_tile(tiles, height * depth, |job| {
             with_rows!(ROWS = job.rows.len(), {
                 let inputs = inputs.tile::<ROWS>(&job.rows);
@@ -126,6 +129,19 @@ impl Part<'_> {
                 })
             })
         });
+    }
+
+    /// A part of the weights that the thread with this input row will start on. Memory is idle
+    /// while inputs are rounded, and otherwise each thread's first panel would find a cold cache.
+    fn first_weights(&self, row: usize) -> (*const u8, usize) {
+        let Matrix { outputs, inputs, width, .. } = *self.matrix;
+        let (rows, panels) =
+            (self.pool.shares(self.inputs.rows), self.pool.shares(outputs.div_ceil(width)));
+        let thread = rows.part_of(row);
+        let (own_rows, first_panel) = (rows.range(thread), panels.range(thread).start);
+        // About what memory delivers in the time that a row takes.
+        let len = (3 * inputs).min(BLOCK_BYTES / own_rows.len());
+        (self.matrix.panel(first_panel).as_ptr().wrapping_add((row - own_rows.start) * len), len)
     }
 
     /// Threads claim one panel for one block of rows at a time. The panel comes from memory for
