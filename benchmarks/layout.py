@@ -31,7 +31,7 @@ def child_environment() -> dict[str, str]:
 @functools.cache
 def checkpoint(model: str) -> Path:
     """The folder of a model's original weights, which are downloaded if need be."""
-    files = ["*.safetensors", "*config.json", "tokenizer.json", "vocab.json", "merges.txt"]
+    files = ["*.safetensors", "*config.json", "*token*.json", "vocab.json", "merges.txt"]
     return Path(snapshot_download(MODELS[model], allow_patterns=files))
 
 

@@ -73,6 +73,7 @@ class _Repository:
         self._tag = tag
         self._revision = revision
         self._parts = parts
+        self._uncached_file: str | None = None
 
     def cached(self) -> Path | None:
         """The model's path if the cache has every file, found without touching the network."""
@@ -84,7 +85,9 @@ class _Repository:
             )
 
             def require(file: str) -> Path:
-                (folder / file).stat()
+                if not (folder / file).exists():
+                    self._uncached_file = file
+                    raise FileNotFoundError(file)
                 return folder / file
 
             return self._fetch(self._cached_listing(folder), require)
@@ -135,9 +138,11 @@ class _Repository:
                 "for a private model, set HF_TOKEN or run `hf auth login`"
             )
         if self._hub.constants.HF_HUB_OFFLINE:
+            name = repo if self._tag is None else f"{repo}:{self._tag}"
+            lack = f" ({self._uncached_file} is missing)" if self._uncached_file else ""
             return (
-                f"{repo} is not a local path, is not completely in the cache, and HF_HUB_OFFLINE "
-                "is set: unset it to download the model"
+                f"{name} is not a local path, is not completely in the cache{lack}, and "
+                "HF_HUB_OFFLINE is set: unset it to download the model"
             )
         cause = " ".join(str(error).split()) or type(error).__name__
         return (

@@ -176,13 +176,15 @@ class LLM:
         ]
 
     def _token_ids(self, prompt: object) -> list[int]:
+        # Unlike a list, these may be too long to copy.
+        if isinstance(prompt, range) or (isinstance(prompt, np.ndarray) and prompt.ndim == 1):
+            limit = self.model_info.max_seq_len
+            if len(prompt[limit : limit + 1]):
+                raise RequestError(f"the prompt is too long: max_seq_len allows {limit} tokens")
         if isinstance(prompt, np.ndarray):
             prompt = prompt.tolist()
         if isinstance(prompt, str):
             return self._encode(prompt)
-        if isinstance(prompt, range) and prompt[(limit := self.model_info.max_seq_len) :]:
-            # Unlike a list, it may be too long to copy.
-            raise RequestError(f"the prompt is {prompt}, but max_seq_len allows {limit} tokens")
         if isinstance(prompt, list | tuple | range):
             return list(prompt)
         raise RequestError(

@@ -117,6 +117,15 @@ def test_an_interrupted_download_says_so_and_carries_on_next_time(hub, load, mon
     assert len(hub.downloads) == len(set(hub.downloads))
 
 
+def test_offline_a_cache_that_lacks_one_file_names_it(hub, load, monkeypatch):
+    load(REPO)
+    folder = locate(REPO, None, Parts.WEIGHTS).path
+    (folder / "model-00002-of-00002.safetensors").unlink()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(ModelLoadError, match="model-00002-of-00002.safetensors is missing"):
+        load(REPO)
+
+
 def test_half_a_file_never_passes_for_a_cached_model(hub, monkeypatch):
     name, content = "tiny-Q4_K_M.gguf", random.Random(0).randbytes(4000)
     hub.repos[GGUF_REPO][name], hub.breaks_off[name] = content, 2000
@@ -127,7 +136,7 @@ def test_half_a_file_never_passes_for_a_cached_model(hub, monkeypatch):
         with pytest.raises(ModelLoadError, match="try again"):
             gguf("Q4_K_M")
         patch.setattr(constants, "HF_HUB_OFFLINE", True)
-        with pytest.raises(ModelLoadError, match="not completely in the cache"):
+        with pytest.raises(ModelLoadError, match=":Q4_K_M is .* not completely in the cache"):
             gguf("Q4_K_M")
 
     hub.breaks_off.clear()

@@ -5,6 +5,7 @@ import shutil
 import struct
 import sys
 
+import gguf
 import pytest
 from scaffold_cpu import Looper, RequestError, SamplingParams
 from support.checkpoints import tiny_config
@@ -25,6 +26,7 @@ TOKENIZER_FILES = ["tokenizer_config.json", "special_tokens_map.json", "chat_tem
 
 UNDER_A_CAP = """
 import json, resource, sys
+import numpy as np
 from pathlib import Path
 from scaffold_cpu import LLM, ModelLoadError, RequestError, SamplingParams, Tokenizer
 
@@ -111,6 +113,7 @@ def test_oversized_requests_are_refused_under_a_memory_cap(checkpoint):
         "llm.chat([{'role': 'user', 'content': 'word ' * 800_000}])": "characters, but max_seq_len",
         "llm.tokenizer.encode('1' * 4_000_000)": "more memory than is available",
         "llm.generate(range(10**30))": "max_seq_len allows 8192",
+        "llm.generate(np.zeros(10**8, np.int8))": "max_seq_len allows 8192",
         "llm.generate([[5]] * 10**6)": "the queue holds 65536",
         "llm._looper.submit(range(10**9))": "the prompt holds more than 4194304 token ids",
         asking("stop_token_ids=range(10**9)"): "stop_token_ids holds more than",
@@ -167,7 +170,34 @@ def test_oversized_files_and_headers_are_refused_under_a_memory_cap(tiny_dir, tm
     causes[copy_with("config.json", b"{", 200 << 20)] = "more memory than is available"
     nested = copy_with("special_tokens_map.json", b"[" * 200_000, 200_000, "Tokenizer")
     causes[nested] = "not valid JSON"
+    many_values = b'{"x": [' + b"0," * 5_000_000 + b"0]}"
+    causes[copy_with("config.json", many_values, len(many_values))] = "parsing it would need"
+    header = struct.pack("<Q", len(many_values)) + many_values
+    causes[copy_with("model.safetensors", header, len(header))] = "parsing it would need"
     for length in (100_000_001, 1 << 60):
         weights = copy_with("model.safetensors", struct.pack("<Q", length), 100_000_100)
         causes[weights] = "header too large"
+    assert_refused_under_a_cap(tiny_dir, causes)
+
+
+@needs_a_cap
+def test_a_vocabulary_with_a_flood_of_merges_is_refused_under_a_memory_cap(tiny_dir, tmp_path):
+    def vocabulary(pieces):
+        file = tmp_path / f"{len(pieces)}.gguf"
+        writer = gguf.GGUFWriter(file, "llama")
+        writer.add_tokenizer_model("llama")
+        writer.add_token_list(pieces)
+        writer.add_token_scores([0.0] * len(pieces))
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.close()
+        return f"Tokenizer({str(file)!r})"
+
+    # Every cut of each of these pieces is a merge.
+    long_runs = ["a" * length for length in range(1, 1025)]
+    short_runs = [chr(0x100 + code) * length for code in range(1600) for length in range(1, 34)]
+    causes = {
+        vocabulary(long_runs): "merges have more than",
+        vocabulary(short_runs): "more memory than is available",
+    }
     assert_refused_under_a_cap(tiny_dir, causes)

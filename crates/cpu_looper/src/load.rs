@@ -145,14 +145,16 @@ fn check_weights_fit(
     ranks: usize,
 ) -> Result<()> {
     let needs = |quantization| checkpoint.packed_bytes(quantization) / ranks + WORKING_BYTES;
-    let gigabytes = |bytes: usize| format!("{:.2} GB", bytes as f64 / 1e9);
+    // What is needed rounds up and what is there rounds down, so that the two never read alike.
+    let gigabytes = |bytes: usize| format!("{:.2} GB", bytes.div_ceil(10_000_000) as f64 / 100.0);
     let (needed, smallest, available) =
         (needs(quantization), needs(Quantization::Q4), available_memory());
     let hint = match smallest < needed && smallest <= available {
         true => format!(r#"with quantization="q4" it needs {}"#, gigabytes(smallest)),
         false => r#"free some memory, or try a smaller model with quantization="q4""#.into(),
     };
-    let (needed_text, available_text) = (gigabytes(needed), gigabytes(available));
+    let (needed_text, available_text) =
+        (gigabytes(needed), gigabytes(available - available % 10_000_000));
     require!(
         needed <= available,
         Load,

@@ -6,6 +6,7 @@
 //! dimensions of a key, or one dimension of two neighbouring values.
 
 use std::io;
+use std::ops::Range;
 
 use super::entry::Entry;
 use super::{PAGE_TOKENS, Place};
@@ -79,16 +80,23 @@ impl KvCache {
     pub fn fault_in(&mut self, cpu: &Cpu, places: &[Place]) {
         const SYSTEM_PAGE_BYTES: usize = 4096;
         let len = self.shape.page_bytes();
-        let ends = places.iter().map(|place| place.page() as usize + 1);
-        let fresh = self.first_untouched..ends.fold(self.first_untouched, usize::max);
-        self.first_untouched = fresh.end;
+        let fresh = self.touch(places.iter().map(|place| place.page()));
         let bytes = &mut self.pages[fresh.start * len..fresh.end * len];
         cpu.pool.for_each_chunk(bytes, len.max(1), |_, page| {
             page.iter_mut().step_by(SYSTEM_PAGE_BYTES).for_each(|byte| *byte = 0);
         });
     }
 
+    /// Records that `pages` are to be written, and returns the untouched ones up to the last.
+    fn touch(&mut self, pages: impl IntoIterator<Item = u32>) -> Range<usize> {
+        let start = self.first_untouched;
+        self.first_untouched =
+            pages.into_iter().map(|page| page as usize + 1).fold(start, usize::max);
+        start..self.first_untouched
+    }
+
     pub fn copy_page(&mut self, from: u32, to: u32) {
+        self.touch([to]);
         let len = self.shape.page_bytes();
         self.pages.copy_within(from as usize * len..(from as usize + 1) * len, to as usize * len);
     }
@@ -97,6 +105,7 @@ impl KvCache {
     pub fn store(&mut self, cpu: &Cpu, layer: usize, places: &[Place], qkv: &[f32]) {
         let shape = self.shape;
         assert!(layer < shape.layers && qkv.len() == places.len() * shape.qkv_len());
+        self.touch(places.iter().map(|place| place.page()));
         let words = Scatter::new(bytemuck::cast_slice_mut::<u8, i32>(&mut self.pages));
         cpu.pool.for_each(shape.kv_heads, |head| {
             let scratch = &mut vec![0; shape.padded_dim()];

@@ -91,6 +91,8 @@ fn a_token_gives_the_same_bits_whoever_shares_its_pages() {
             cache.copy_page(2, 3);
             cache.copy_page(2, 4);
             let branches = tables.each_ref().map(|pages| Place { pages, position: 70 });
+            // It must leave alone what was stored or copied before it.
+            cache.fault_in(&together, &branches);
             let actual = store_and_attend(&together, (cache, shape), &branches, &tails, window);
             assert_eq!(actual, expected);
         }

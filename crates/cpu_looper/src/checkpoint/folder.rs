@@ -16,8 +16,8 @@ use crate::machine::room_for;
 use crate::{Error, Result, Tokenizer};
 
 const MAX_JSON_BYTES: u64 = 256 << 20;
-/// About how much memory a large JSON file takes once parsed, per byte of it.
-const PARSING_OVERHEAD: usize = 16;
+/// The safetensors library's own limit.
+const MAX_HEADER_BYTES: usize = 100_000_000;
 /// What wrapper classes put in front of the decoder's own names, in any combination.
 const WRAPPERS: [&str; 3] = ["model.", "transformer.", "language_model."];
 
@@ -66,9 +66,18 @@ fn read_text(path: &Path) -> Result<String> {
         Load,
         "it has {size} bytes, and the limit is {MAX_JSON_BYTES}"
     );
-    room_for(size as usize * PARSING_OVERHEAD)
-        .map_err(|lack| Error::Load(format!("its {size} bytes {lack}")))?;
-    Ok(std::fs::read_to_string(path).map_err(unreadable)?.trim_start_matches('\u{feff}').into())
+    room_for(2 * size as usize).map_err(|lack| Error::Load(format!("reading it {lack}")))?;
+    let text = std::fs::read_to_string(path).map_err(unreadable)?;
+    check_room_to_parse(text.as_bytes())?;
+    Ok(text.trim_start_matches('\u{feff}').into())
+}
+
+/// Parsed JSON takes memory by the value more than by the byte, and each value follows a mark.
+fn check_room_to_parse(json: &[u8]) -> Result<()> {
+    const VALUE_BYTES: usize = 256;
+    let values = json.iter().filter(|byte| b",[{".contains(byte)).count();
+    room_for(4 * json.len() + values * VALUE_BYTES)
+        .map_err(|lack| Error::Load(format!("parsing it {lack}")))
 }
 
 /// Gives a JSON file's fields to `read`. Any error, `read`'s too, names the file.
@@ -121,6 +130,14 @@ fn files_of_index(index: &Fields) -> Result<BTreeMap<String, BTreeSet<String>>> 
 
 fn read_safetensors(path: &Path) -> Result<Vec<StoredTensor>> {
     let file = map_file(path).map_err(|error| Error::in_file(path, error))?;
+    let header_len = file.first_chunk().map_or(0, |&len| u64::from_le_bytes(len) as usize);
+    if let Some(header) = file
+        .get(8..)
+        .and_then(|rest| rest.get(..header_len))
+        .filter(|header| header.len() <= MAX_HEADER_BYTES)
+    {
+        check_room_to_parse(header).map_err(|error| Error::in_file(path, error))?;
+    }
     let contents = SliceSafetensors::new(&file).map_err(|error| {
         Error::in_file(path, format!("damaged or cut short, so download it again ({error})"))
     })?;

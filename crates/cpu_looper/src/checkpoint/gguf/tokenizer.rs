@@ -3,11 +3,14 @@
 use std::collections::{BTreeMap, HashMap};
 
 use serde_json::{Value, json};
+use tokenizers::AddedToken;
+use tokenizers::models::bpe::{BPE, BpeBuilder, Vocab};
 
 use super::TURN_ENDS;
 use crate::checkpoint::USUAL_END_TOKENS;
 use crate::checkpoint::fields::{Fields, missing};
 use crate::error::{fail, require};
+use crate::machine::room_for;
 use crate::{Error, Result, Tokenizer};
 
 // The values of `tokenizer.ggml.token_type` that are not ordinary pieces.
@@ -18,6 +21,13 @@ const UNUSED: u64 = 5;
 
 /// Finding a piece's merges takes time quadratic in its length. Real pieces are far shorter.
 const MAX_PIECE_BYTES: usize = 1024;
+/// The text of all merges, which can grow with the cube of a piece's length. Real ones have a few MB.
+const MAX_MERGE_BYTES: usize = 64 << 20;
+/// What a token or a merge takes besides its text, in all the tables that are built from it.
+const ENTRY_BYTES: usize = 300;
+
+/// The stages around the model as JSON, the model, and whether BOS is added unless the file says.
+type Recipe = (Value, BpeBuilder, bool);
 
 struct Vocabulary<'a> {
     metadata: &'a Fields,
@@ -28,9 +38,9 @@ struct Vocabulary<'a> {
 
 pub(super) fn build(metadata: &Fields) -> Result<Tokenizer> {
     let vocabulary = Vocabulary::read(metadata)?;
-    let (mut description, adds_bos) = match metadata.text("tokenizer.ggml.model")? {
+    let (mut description, model, adds_bos) = match metadata.text("tokenizer.ggml.model")? {
         Some("gpt2") => vocabulary.byte_level()?,
-        Some("llama") => (vocabulary.sentencepiece()?, true),
+        Some("llama") => vocabulary.sentencepiece()?,
         other => fail!(
             Load,
             "tokenizer.ggml.model is {:?}, but only byte-level BPE (gpt2) and SentencePiece (llama) \
@@ -38,7 +48,8 @@ pub(super) fn build(metadata: &Fields) -> Result<Tokenizer> {
             other.unwrap_or("missing")
         ),
     };
-    description["added_tokens"] = vocabulary.added_tokens();
+    // The real one is set below: as JSON, a large vocabulary would take a gigabyte.
+    description["model"] = json!({"type": "BPE", "vocab": {}, "merges": []});
     description["post_processor"] = vocabulary.post_processor(adds_bos)?;
 
     let mut config = BTreeMap::new();
@@ -48,11 +59,11 @@ pub(super) fn build(metadata: &Fields) -> Result<Tokenizer> {
     for (role, name) in [("bos", "bos_token"), ("eos", "eos_token")] {
         config.extend(vocabulary.token_for(role)?.map(|(token, _)| (name, token.into())));
     }
-    let inner = description.to_string().parse();
-    Tokenizer::new(
-        inner.map_err(|error| Error::Load(format!("the tokenizer is damaged: {error}")))?,
-        config,
-    )
+    let damaged = |error| Error::Load(format!("the tokenizer is damaged: {error}"));
+    let mut inner: tokenizers::Tokenizer = description.to_string().parse().map_err(damaged)?;
+    inner.with_model(model.build().map_err(damaged)?);
+    inner.add_tokens(vocabulary.added_tokens()).map_err(damaged)?;
+    Tokenizer::new(inner, config)
 }
 
 impl<'a> Vocabulary<'a> {
@@ -80,8 +91,23 @@ impl<'a> Vocabulary<'a> {
         Ok(Some((self.tokens[id], id)))
     }
 
-    /// Also returns whether this kind of tokenizer adds BOS when the file does not say.
-    fn byte_level(&self) -> Result<(Value, bool)> {
+    fn model(&self, merges: Vec<(&str, &str)>) -> Result<BpeBuilder> {
+        let token_bytes: usize = self.tokens.iter().map(|token| token.len()).sum();
+        let entries = self.tokens.len() + merges.len();
+        let merge_bytes: usize = merges.iter().map(|(left, right)| left.len() + right.len()).sum();
+        require!(
+            merge_bytes <= MAX_MERGE_BYTES,
+            Load,
+            "the tokenizer's merges have more than {MAX_MERGE_BYTES} bytes"
+        );
+        room_for(entries * ENTRY_BYTES + 4 * token_bytes + merge_bytes)
+            .map_err(|lack| Error::Load(format!("the tokenizer {lack}")))?;
+        let ids: Vocab = self.ids.iter().map(|(&token, &id)| (token.into(), id as u32)).collect();
+        let merges = merges.into_iter().map(|(left, right)| (left.into(), right.into()));
+        Ok(BPE::builder().vocab_and_merges(ids, merges.collect()))
+    }
+
+    fn byte_level(&self) -> Result<Recipe> {
         let bytes = |use_regex: bool| json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": use_regex});
         let words = |digits: &str| {
             let pattern = format!(
@@ -111,13 +137,12 @@ impl<'a> Vocabulary<'a> {
         let description = json!({
             "normalizer": is_qwen2.then(|| json!({"type": "NFC"})),
             "pre_tokenizer": {"type": "Sequence", "pretokenizers": stages},
-            "model": {"type": "BPE", "vocab": self.ids, "merges": merges, "ignore_merges": is_llama3},
             "decoder": bytes(true),
         });
-        Ok((description, is_llama3))
+        Ok((description, self.model(merges)?.ignore_merges(is_llama3), is_llama3))
     }
 
-    fn sentencepiece(&self) -> Result<Value> {
+    fn sentencepiece(&self) -> Result<Recipe> {
         let replace = |from: &str, to: &str| json!({"type": "Replace", "pattern": {"String": from}, "content": to});
         let mut normalizers = vec![replace(" ", "▁")];
         let mut decoders =
@@ -126,15 +151,15 @@ impl<'a> Vocabulary<'a> {
             normalizers.insert(0, json!({"type": "Prepend", "prepend": "▁"}));
             decoders.push(json!({"type": "Strip", "content": " ", "start": 1, "stop": 0}));
         }
-        let unknown = self.types.iter().position(|&kind| kind == UNKNOWN).map(|id| self.tokens[id]);
-        Ok(json!({
+        let mut model = self.model(self.merges_by_score()?)?.fuse_unk(true).byte_fallback(true);
+        if let Some(id) = self.types.iter().position(|&kind| kind == UNKNOWN) {
+            model = model.unk_token(self.tokens[id].into());
+        }
+        let description = json!({
             "normalizer": {"type": "Sequence", "normalizers": normalizers},
-            "model": {
-                "type": "BPE", "vocab": self.ids, "merges": self.merges_by_score()?,
-                "unk_token": unknown, "fuse_unk": true, "byte_fallback": true,
-            },
             "decoder": {"type": "Sequence", "decoders": decoders},
-        }))
+        });
+        Ok((description, model, true))
     }
 
     /// SentencePiece joins whichever two neighbours make the piece with the best score. As a list
@@ -159,12 +184,21 @@ impl<'a> Vocabulary<'a> {
             let piece = self.tokens[id];
             piece.char_indices().skip(1).map(move |(at, _)| piece.split_at(at))
         });
+        let is_token = |text: &str| self.ids.contains_key(text);
+        let mut bytes = 0;
+        // One merge past the limit is enough for `model` to refuse.
+        let within_limit = |(left, right): &(&str, &str)| {
+            let is_within = bytes <= MAX_MERGE_BYTES;
+            bytes += left.len() + right.len();
+            is_within
+        };
         Ok(cuts
-            .filter(|(left, right)| self.ids.contains_key(left) && self.ids.contains_key(right))
+            .filter(|(left, right)| is_token(left) && is_token(right))
+            .take_while(within_limit)
             .collect())
     }
 
-    fn added_tokens(&self) -> Value {
+    fn added_tokens(&self) -> Vec<AddedToken> {
         let added = (0..self.tokens.len())
             .filter(|&id| matches!(self.types[id], UNKNOWN | CONTROL | USER_DEFINED));
         // GGUF cannot record that Phi-3's chat markers swallow the whitespace after them.
@@ -176,10 +210,7 @@ impl<'a> Vocabulary<'a> {
                 || TURN_ENDS.contains(&token)
                 || USUAL_END_TOKENS.contains(&token);
             let rstrip = is_phi3 && !["<unk>", "<s>", "<|endoftext|>"].contains(&token);
-            json!({
-                "id": id, "content": token, "special": special, "rstrip": rstrip,
-                "single_word": false, "lstrip": false, "normalized": false,
-            })
+            AddedToken::from(token, special).rstrip(rstrip).normalized(false)
         };
         added.map(describe).collect()
     }
