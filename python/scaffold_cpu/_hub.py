@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 
-from scaffold_cpu._model_files import Parts, fetch_checkpoint, pick_gguf
+from scaffold_cpu._model_files import MissingFile, Parts, fetch_checkpoint, pick_gguf
 from scaffold_cpu._native import ModelLoadError, RequestError
 
 _HUB_NAME = re.compile(r"(?P<repo>(?:\w[\w.-]*/)?\w[\w.-]*)(?::(?P<tag>[^\\]+))?", re.ASCII)
@@ -86,11 +86,13 @@ class _Repository:
 
             def require(file: str) -> Path:
                 if not (folder / file).exists():
-                    self._uncached_file = file
-                    raise FileNotFoundError(file)
+                    raise MissingFile(f"{folder} has no {file}", file)
                 return folder / file
 
-            return self._fetch(self._cached_listing(folder), require)
+            try:
+                return self._fetch(self._cached_listing(folder), require)
+            except MissingFile as error:
+                self._uncached_file = error.file
         return None
 
     def download(self) -> Path:

@@ -18,6 +18,14 @@ class Parts(Flag):
     WEIGHTS = auto()
 
 
+class MissingFile(ModelLoadError):
+    """A listing lacks `file`, which the model needs."""
+
+    def __init__(self, message: str, file: str = "") -> None:
+        super().__init__(message)
+        self.file = file
+
+
 def fetch_checkpoint(repo: str, files: list[str], parts: Parts, get: Callable[[str], Path]) -> Path:
     """Call `get` on each file that is needed, and return their folder.
 
@@ -38,13 +46,13 @@ def fetch_checkpoint(repo: str, files: list[str], parts: Parts, get: Callable[[s
         optional.append("generation_config.json")
         required += ["config.json", _SHARD_INDEX if _SHARD_INDEX in files else _SINGLE_FILE]
     if missing := [file for file in required if file not in files]:
-        raise ModelLoadError(_explain_missing(repo, files, missing))
+        raise MissingFile(_explain_missing(repo, files, missing), missing[0])
 
     paths = {file: get(file) for file in optional + required if file in files}
     if _SHARD_INDEX in paths:
         for shard in _shards(paths[_SHARD_INDEX]):
             if shard not in files:
-                raise ModelLoadError(f"{repo} has no {shard}, which {_SHARD_INDEX} names")
+                raise MissingFile(f"{repo} has no {shard}, which {_SHARD_INDEX} names", shard)
             get(shard)
     return paths[required[0]].parent
 
