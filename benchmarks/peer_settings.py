@@ -31,8 +31,8 @@ _PLAIN_ATTENTION = {"flash-attn": "off", "cache-type-k": "bf16", "cache-type-v":
 def _openvino(weights: str, workload: str) -> list[dict]:
     if workload not in ("single", "prefill"):
         return [_BF16, _F32]
-    best_two = [_F32, _BF16] if (weights, workload) == ("int4", "single") else [_BF16, _F32]
-    return [*best_two, _PAGED, _UNPAGED]
+    best = {("int8", "prefill"): _BF16, ("int4", "single"): _F32}.get((weights, workload), _PAGED)
+    return [best, *(other for other in (_BF16, _F32, _PAGED, _UNPAGED) if other != best)]
 
 
 def _llama_cpp(workload: str) -> list[dict]:
