@@ -13,7 +13,7 @@ _TUNED = layout.PEERS / "tuned-settings.json"
 
 # No faster: other groups for dynamic quantisation or none, and steps of 1,024 tokens.
 _PAGED = {"enable_prefix_caching": True, "cache_size": 2, "max_num_batched_tokens": 256}
-# The default 8-bit cache was slower whenever several sequences were decoded.
+# On a CPU with bf16, the default 8-bit cache is slower whenever several sequences are decoded.
 _BF16 = _PAGED | {"KV_CACHE_PRECISION": "bf16"}
 _F32 = _PAGED | {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f16"}
 _UNPAGED = {"ATTENTION_BACKEND": "SDPA"}
@@ -30,7 +30,7 @@ _PLAIN_ATTENTION = {"flash-attn": "off", "cache-type-k": "bf16", "cache-type-v":
 
 def _openvino(weights: str, workload: str) -> list[dict]:
     if workload not in ("single", "prefill"):
-        return [_BF16, _F32]
+        return [_BF16, _F32, _PAGED]
     best = {("int8", "prefill"): _BF16, ("int4", "single"): _F32}.get((weights, workload), _PAGED)
     return [best, *(other for other in (_BF16, _F32, _PAGED, _UNPAGED) if other != best)]
 
