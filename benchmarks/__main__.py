@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 
 from . import accuracy, layout, over_http, prepare, report, results, scaling, speed
-from .engines import BASELINE, ENGINES, Engine
+from .engines import BASELINE, ENGINES, Engine, split_by_width
 from .workloads import WORKLOADS
 
 COMMANDS = {
@@ -29,6 +29,8 @@ COMMANDS = {
     "report": "print the tables saved in --results",
 }
 MAIN_MODEL = "360M"
+LARGE_MODEL = "1.7B"
+_ROUNDS = 3
 _OUR_FORMATS = [Engine("ours", "q8"), Engine("ours", "q4")]
 
 
@@ -56,7 +58,7 @@ def _parse_arguments() -> argparse.Namespace:
     add("--models", nargs="+", choices=layout.MODELS, help="default: 360M; setup and all add 1.7B")
     add("--engines", nargs="+", choices=engines, metavar="NAME", help=", ".join(engines))
     add("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    add("--rounds", type=_positive, default=3, help="timed runs of each (default: 3)")
+    add("--rounds", type=_positive, help="timed runs of each (default: 3; 1 for 1.7B's speeds)")
     add("--threads", type=_positive, default=_default_threads())
     add("--text", type=Path, help="GSM8K problems, as JSON lines with `question` and `answer`")
     add("--results", type=Path, help="folder for the raw results")
@@ -68,7 +70,7 @@ def _parse_arguments() -> argparse.Namespace:
         parser.error(f"--text: there is no file {args.text}")
     if args.command == "report" and not (args.results and any(args.results.glob("*.json"))):
         parser.error("report needs --results, a folder of saved results")
-    args.models = args.models or [MAIN_MODEL, *(["1.7B"] * (args.command in ("setup", "all")))]
+    args.models = args.models or [MAIN_MODEL, *([LARGE_MODEL] * (args.command in ("setup", "all")))]
     return args
 
 
@@ -82,17 +84,28 @@ def _chosen_engines(names: list[str] | None, model: str) -> list[Engine]:
     return _OUR_FORMATS + peers
 
 
+def _measure_speed(args: argparse.Namespace, model: str, engines: list[Engine]) -> list[dict]:
+    if model != LARGE_MODEL:
+        return speed.measure(model, engines, args.workloads, args.rounds or _ROUNDS, args.threads)
+    # A round takes up to half an hour, and all engines at once would need over 20 GB.
+    return [
+        row
+        for heat in split_by_width(engines)
+        for row in speed.measure(model, heat, args.workloads, args.rounds or 1, args.threads)
+    ]
+
+
 def _measure(args: argparse.Namespace, model: str) -> Iterator[tuple[str, list[dict]]]:
     engines = _chosen_engines(args.engines, model)
     ours = [engine for engine in engines if engine.program == "ours"]
     scaled = ours if args.engines else _OUR_FORMATS
-    rounds, threads = args.rounds, args.threads
+    rounds, threads = args.rounds or _ROUNDS, args.threads
 
     def wanted(kind: str, *, in_all: bool = True) -> bool:
         return args.command == kind or (args.command == "all" and in_all)
 
     if wanted("speed"):
-        yield "speed", speed.measure(model, engines, args.workloads, rounds, threads)
+        yield "speed", _measure_speed(args, model, engines)
     if wanted("accuracy", in_all=model == MAIN_MODEL and args.text is not None):
         yield "accuracy", accuracy.measure(model, engines, args.text, threads)
     if wanted("loading"):
@@ -115,7 +128,7 @@ def main() -> None:
     if args.command == "tune":
         for model in args.models:
             engines = _chosen_engines(args.engines, model)
-            speed.tune(model, engines, args.workloads, args.rounds, args.threads)
+            speed.tune(model, engines, args.workloads, args.rounds or _ROUNDS, args.threads)
         return
 
     if args.command == "report":

@@ -32,3 +32,9 @@ ENGINES = [
     *(Engine("llama.cpp", weights) for weights in GGUF_TYPES),
     BASELINE,
 ]
+
+
+def split_by_width(engines: list[Engine]) -> list[list[Engine]]:
+    """The 4-bit engines apart from the rest, so that each stays beside its rivals."""
+    narrow = [engine for engine in engines if engine.weights in ("q4", "int4", "Q4_0", "Q4_K_M")]
+    return [[engine for engine in engines if engine not in narrow], narrow]
