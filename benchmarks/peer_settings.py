@@ -5,6 +5,7 @@ came close or may suit another CPU. `tune` races them, and its winners are used 
 """
 
 import json
+from pathlib import Path
 
 from . import layout
 from .engines import Engine
@@ -51,9 +52,15 @@ def _llama_cpp(workload: str) -> list[dict]:
     return [*slots, _SEPARATE_SLOTS | _PLAIN_ATTENTION]
 
 
+def _cpu_has_bf16() -> bool:
+    cpuinfo = Path("/proc/cpuinfo")
+    return cpuinfo.exists() and "avx512_bf16" in cpuinfo.read_text()
+
+
 def candidates(engine: Engine, workload: str) -> list[dict]:
     if engine.program == "openvino":
-        return _openvino(engine.weights, workload)
+        # OpenVINO refuses a bf16 cache on a CPU that cannot compute in bf16.
+        return [s for s in _openvino(engine.weights, workload) if s != _BF16 or _cpu_has_bf16()]
     if engine.program == "llama.cpp":
         return _llama_cpp(workload)
     return [{}]
