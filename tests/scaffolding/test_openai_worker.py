@@ -1,5 +1,6 @@
 """`OpenaiWorker` through the official client, against a scripted server on loopback."""
 
+import contextlib
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -43,7 +44,9 @@ class Handler(BaseHTTPRequestHandler):
             return self.wfile.write(json.dumps(reply).encode())
         for chunk in reply:
             if chunk == HOLD:
-                self.rfile.read(1)
+                # A client that closes with chunks unread resets the connection.
+                with contextlib.suppress(ConnectionResetError):
+                    self.rfile.read(1)
                 return self.server.hung_up.set()
             self.wfile.write(f"data: {json.dumps(chunk)}\n\n".encode())
         self.wfile.write(b"data: [DONE]\n\n")
