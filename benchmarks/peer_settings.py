@@ -5,10 +5,10 @@ came close or may suit another CPU. `tune` races them, and its winners are used 
 """
 
 import json
-from pathlib import Path
 
 from . import layout
 from .engines import Engine
+from .results import cpu_facts
 
 _TUNED = layout.PEERS / "tuned-settings.json"
 
@@ -52,15 +52,11 @@ def _llama_cpp(workload: str) -> list[dict]:
     return [*slots, _SEPARATE_SLOTS | _PLAIN_ATTENTION]
 
 
-def _cpu_has_bf16() -> bool:
-    cpuinfo = Path("/proc/cpuinfo")
-    return cpuinfo.exists() and "avx512_bf16" in cpuinfo.read_text()
-
-
 def candidates(engine: Engine, workload: str) -> list[dict]:
     if engine.program == "openvino":
         # OpenVINO refuses a bf16 cache on a CPU that cannot compute in bf16.
-        return [s for s in _openvino(engine.weights, workload) if s != _BF16 or _cpu_has_bf16()]
+        has_bf16 = "avx512_bf16" in cpu_facts().get("flags", "")
+        return [s for s in _openvino(engine.weights, workload) if s != _BF16 or has_bf16]
     if engine.program == "llama.cpp":
         return _llama_cpp(workload)
     return [{}]

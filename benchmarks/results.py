@@ -1,5 +1,6 @@
 """Raw results on disk: one JSON file for each kind of measurement and each model."""
 
+import functools
 import json
 import platform
 from dataclasses import asdict, dataclass
@@ -32,10 +33,16 @@ def load(folder: Path) -> list[Result]:
     return results
 
 
-def describe_machine() -> str:
+@functools.cache
+def cpu_facts() -> dict[str, str]:
+    """The fields of /proc/cpuinfo, or none where it is missing."""
     cpuinfo = Path("/proc/cpuinfo")
     lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
-    facts = {key.strip(): value.strip() for key, _, value in (x.partition(":") for x in lines)}
+    return {key.strip(): value.strip() for key, _, value in (x.partition(":") for x in lines)}
+
+
+def describe_machine() -> str:
+    facts = cpu_facts()
     name = facts.get("model name") or platform.processor() or platform.machine()
     if "cpu family" in facts:
         name += f" (family {facts['cpu family']}, model {facts['model']})"
