@@ -21,7 +21,7 @@ PACKAGES = (
     "scaffold_cpu.evaluation",
     "scaffold_cpu.compat",
 )
-COMMANDS = ("ask", "eval", "run", "serve")
+COMMANDS = ("ask", "chat", "eval", "run", "serve", "view")
 BODIES = {
     "/v1/completions": protocol.CompletionBody,
     "/v1/chat/completions": protocol.ChatBody,

@@ -87,7 +87,7 @@ def test_half_finished_results_compare(capsys):
 def test_half_finished_results_resume_and_lose_nothing(tmp_path, model_id, capsys):
     path = Path(shutil.copy(STORED / "results-v1.jsonl", tmp_path))
     before = list(map(json.loads, path.read_text().splitlines()))[1:]
-    command = ["eval", str(STORED / "problems.jsonl"), "--model", model_id, *RUN]
+    command = ["eval", str(STORED.with_name("problems.jsonl")), "--model", model_id, *RUN]
 
     assert main([*command, "--output", str(path)]) == 0
 
