@@ -1,0 +1,28 @@
+"""A seeded request gives the recorded bits, on each instruction set that this CPU has."""
+
+import json
+
+import pytest
+from release.golden_bits import FOLDER, MODELS
+from support.waiting import run_python
+
+# AVX-VNNI computes the same integers as AVX2.
+RECORDS = {"portable": "portable", "avx2": "avx2", "avxvnni": "avx2", "neon": "neon"}
+RECORDS |= {file.stem: file.stem for file in FOLDER.glob("*.json")}
+
+
+@pytest.mark.parametrize("isa", RECORDS)
+def test_tokens_and_logprobs_are_the_recorded_ones(isa):
+    program = f"""
+        import json, sys
+        sys.path.insert(0, {str(FOLDER.parents[1])!r})
+        from release.golden_bits import MODELS, bits_of
+        print(json.dumps({{name: bits_of(name) for name in MODELS}}))
+    """
+    process = run_python(program, env={"SCAFFOLD_CPU_ISA": isa})
+    if "SCAFFOLD_CPU_ISA" in process.stderr:
+        pytest.skip(f"this CPU lacks {isa}")
+    assert process.returncode == 0, process.stderr
+
+    recorded = json.loads((FOLDER / f"{RECORDS[isa]}.json").read_text())
+    assert json.loads(process.stdout) == {name: [isa, recorded[name]] for name in MODELS}
