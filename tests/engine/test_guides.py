@@ -16,6 +16,7 @@ from scaffold_cpu import LLM, EngineError, GuidedDecodingParams, RequestError, S
 from scaffold_cpu.scaffolding import CpuWorker, GenerationTask
 from support.checkpoints import write_checkpoint
 from support.vocabularies import EOS, byte_ids, sentencepiece
+from support.waiting import run_python
 
 
 class Mood(enum.Enum):
@@ -244,3 +245,40 @@ def test_a_task_is_guided_and_its_grammar_compiles_off_the_event_loop(tiny_llm):
 
     assert Pet.model_validate_json(task.output_str)
     assert threads and threading.current_thread() not in threads
+
+
+def test_no_chain_of_references_or_rules_kills_the_process(model_dir):
+    program = """
+        import sys
+        from scaffold_cpu import LLM, GuidedDecodingParams, RequestError, SamplingParams
+
+        def links(count, link):
+            schemas = {f"d{n}": link({"$ref": f"#/d{n + 1}"}) for n in range(count)}
+            return {"json": {"$ref": "#/d0", **schemas, f"d{count}": {"type": "integer"}}}
+
+        def rules(count, name):
+            chain = "".join(f"{name}{n}:{name}{n + 1}\\n" for n in range(count))
+            return {"grammar": f'start:{name}0\\n{chain}{name}{count}:"x"'}
+
+        def nested(schema, depth=100):
+            return {"items": nested(schema, depth - 1)} if depth else schema
+
+        guides = [
+            links(3500, lambda to: {"type": "object", "properties": {"a": to}}),
+            links(9000, lambda to: to),
+            links(240, nested),
+            rules(18_000, "a"),
+            rules(18_000, "A"),
+        ]
+        with LLM(sys.argv[1]) as llm:
+            for guide in guides:
+                params = SamplingParams(max_tokens=2, guided_decoding=GuidedDecodingParams(**guide))
+                try:
+                    print(llm.generate("Hi", params).outputs[0].text[0])
+                except RequestError as error:
+                    print("too long" if "the limit is" in str(error) else "refused")
+    """
+    process = run_python(program, model_dir)
+
+    assert process.returncode == 0, process.stderr
+    assert process.stdout.split() == ["{", "refused", "refused", "x", "x"]

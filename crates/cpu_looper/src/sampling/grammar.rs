@@ -19,7 +19,8 @@ pub enum Grammar {
 }
 
 impl Grammar {
-    pub(super) fn translate(&self) -> Result<TopLevelGrammar, String> {
+    /// Its bytes, unless they are too many.
+    pub(super) fn checked_size(&self) -> Result<usize, String> {
         let size = match self {
             Self::Json(text) | Self::Regex(text) | Self::Lark(text) => text.len(),
             Self::Choice(choices) => choices.iter().map(|choice| choice.len() + 1).sum(),
@@ -27,6 +28,10 @@ impl Grammar {
         if size > MAX_GRAMMAR_BYTES {
             return Err(format!("it has {size} bytes, and the limit is {MAX_GRAMMAR_BYTES}"));
         }
+        Ok(size)
+    }
+
+    pub(super) fn translate(&self) -> Result<TopLevelGrammar, String> {
         Ok(match self {
             Self::Json(text) => TopLevelGrammar::from_json_schema(compact(text)?),
             Self::Regex(pattern) => TopLevelGrammar::from_regex(pattern),

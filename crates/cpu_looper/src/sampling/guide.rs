@@ -1,7 +1,9 @@
 //! Guided decoding: only tokens that keep the output within a grammar.
 
 use std::collections::VecDeque;
+use std::panic::resume_unwind;
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::thread;
 use std::time::{Duration, Instant};
 
 use llguidance::toktrie::{TokEnv, TokRxInfo, TokTrie, TokenizerEnv};
@@ -17,8 +19,13 @@ const SLOW_MASK: Duration = Duration::from_millis(250);
 const MAX_SLOW_MASKS: usize = 4;
 /// Few, since a compiled grammar can take megabytes.
 const KEPT_GUIDES: usize = 8;
+// llguidance recurses through each reference or rule that another names, and an overflow would
+// kill the process. A level takes a few bytes to write, so a stack that grows with the grammar's
+// size holds any depth. Only the part that is used takes memory.
+const BASE_STACK_BYTES: usize = 2 << 20;
+const STACK_BYTES_PER_GRAMMAR_BYTE: usize = 2 << 10;
 
-/// Compiles grammars for one vocabulary, on the caller's thread, so that the looper never waits.
+/// Compiles grammars for one vocabulary, while the caller waits, so that the looper never waits.
 pub(crate) struct GuideCompiler {
     tokenizer: Arc<Tokenizer>,
     vocab_size: usize,
@@ -56,7 +63,19 @@ impl GuideCompiler {
             matcher.compute_mask_or_eos().map_err(|error| error.to_string())?;
             Ok(Guide { matcher, scout: None, slow_masks: 0 })
         };
-        compile().map_err(|cause: String| Error::Request(failure(cause)))
+        let on_own_stack = |size| {
+            let stack = BASE_STACK_BYTES + size * STACK_BYTES_PER_GRAMMAR_BYTE;
+            let builder = thread::Builder::new().name("scaffold-guide".into()).stack_size(stack);
+            thread::scope(|scope| {
+                let spawned = builder.spawn_scoped(scope, compile);
+                let compiling = spawned.map_err(|e| format!("no memory to compile it in: {e}"))?;
+                compiling.join().unwrap_or_else(|panic| resume_unwind(panic))
+            })
+        };
+        grammar
+            .checked_size()
+            .and_then(on_own_stack)
+            .map_err(|cause| Error::Request(failure(cause)))
     }
 
     fn new_factory(&self) -> Result<ParserFactory, String> {
