@@ -11,6 +11,7 @@ from scaffold_cpu.cli import main
 from scaffold_cpu.evaluation.results import read_run
 from scaffold_cpu.scaffolding.strategies import STRATEGY_NAMES
 from support.checkpoints import scripted_weights, write_checkpoint
+from support.replying import write_replying_model
 from support.vocabularies import byte_ids, byte_level
 
 SUMS = [(f"What is {number} + 1?", number + 1) for number in range(4, 10)]
@@ -292,3 +293,25 @@ def test_only_a_plot_needs_the_extra(evaluate, sevens, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     assert evaluate(*sevens)["correct"] == 1
     assert 'pip install ".[eval]"' in evaluate(*sevens, "--plot", tmp_path / "a.png", status=1)
+
+
+def test_a_grade_reads_an_unmarked_reply_as_its_vote_does(evaluate, write_problems, tmp_path):
+    model = write_replying_model(tmp_path / "model", ["There are 84 eggs", " in 7 boxes."])
+    problems = write_problems([("A box holds 12 eggs. How many are in 7 boxes?", 84)])
+    output = tmp_path / "vote.jsonl"
+    run = ("--strategy", "vote", "--samples", 2, "--temperature", 0.1, "--output", output)
+
+    assert evaluate(problems, "--model", model, *run)["correct"] == 1
+    assert json.loads(output.read_text().splitlines()[1])["metadata"]["answer"] == "84"
+
+
+def test_resuming_without_a_model_goes_on_with_that_of_the_file(
+    evaluate, write_problems, sevens_dir, tmp_path
+):
+    problems = write_problems([("a", 7), ("b", 7)])
+    run = (problems, "--raw", "--output", tmp_path / "run.jsonl")
+    evaluate(*run, "--model", sevens_dir, "--limit", 1)
+
+    report = evaluate(*run)
+
+    assert (report["correct"], report["settings"]["model"]) == (2, str(sevens_dir))

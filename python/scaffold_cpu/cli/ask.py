@@ -19,8 +19,8 @@ from scaffold_cpu.scaffolding import (
     ScaffoldingLlm,
     ScaffoldingResult,
     chat_prompt,
-    extract_answer,
 )
+from scaffold_cpu.scaffolding.answers import ballot
 from scaffold_cpu.scaffolding.runtime.result import write_result_page
 from scaffold_cpu.scaffolding.strategies import answer_in
 from scaffold_cpu.scaffolding.tasks.conversation import with_question
@@ -49,7 +49,7 @@ def add_parser(subparsers: options.Subparsers) -> None:
     options.add_chat_options(parser)
     options.add_sampling_options(parser)
     options.add_engine_options(parser)
-    parser.set_defaults(handler=_ask)
+    parser.set_defaults(handler=_ask, model=options.DEFAULT_MODEL)
 
 
 def _ask(args: argparse.Namespace) -> None:
@@ -86,7 +86,7 @@ def _ask(args: argparse.Namespace) -> None:
         "format_version": 1,
         "model": args.model,
         "strategy": strategy.name,
-        "answer": result.metadata.get("answer", extract_answer(reply)),
+        "answer": result.metadata.get("answer", ballot(reply, question)),
         "text": output.text,
         "thinking": thinking,
         "reply": reply,

@@ -4,6 +4,7 @@ import argparse
 import json
 import sys
 from collections import defaultdict
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -147,7 +148,7 @@ def _files_in_use(args: argparse.Namespace) -> dict[Path, str]:
 def _run(args: argparse.Namespace) -> Report:
     return evaluate(
         args.file,
-        args.model,
+        args.model or _model_to_resume(args.output) or options.DEFAULT_MODEL,
         strategy=args.strategy,
         samples=args.samples,
         sampling_params=options.sampling_options(args),
@@ -168,6 +169,15 @@ def _run(args: argparse.Namespace) -> Report:
         **options.strategy_options(args),
         **options.engine_options(args),
     )
+
+
+def _model_to_resume(output: Path | None) -> str | None:
+    """A file keeps the model that it was begun with, which may be another release's default."""
+    # `evaluate` explains what is wrong with a file that cannot be read.
+    with suppress(FileError):
+        if output is not None and output.is_file() and (run := read_run(output)).results:
+            return run.settings.get("model")
+    return None
 
 
 def _report_failures(path: Path, failures: list[Failure]) -> None:

@@ -20,7 +20,7 @@ from scaffold_cpu.text.thinking import thinking_variables
 
 Subparsers: TypeAlias = "argparse._SubParsersAction[Any]"
 
-DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+DEFAULT_MODEL = "ibm-granite/granite-4.0-350m"
 
 
 def positive_int(text: str) -> int:
@@ -93,9 +93,7 @@ _SAMPLING = {
 
 
 def add_model_option(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--model", default=DEFAULT_MODEL, help="Hub id, folder or GGUF file (default: %(default)s)"
-    )
+    parser.add_argument("--model", help=f"Hub id, folder or GGUF file (default: {DEFAULT_MODEL})")
 
 
 def add_engine_options(parser: argparse.ArgumentParser) -> None:

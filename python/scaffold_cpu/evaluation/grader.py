@@ -12,7 +12,7 @@ from typing import Any
 from scaffold_cpu.evaluation.choices import options_in
 from scaffold_cpu.evaluation.columns import by_name, question_in
 from scaffold_cpu.scaffolding.answers.compare import equal
-from scaffold_cpu.scaffolding.answers.extract import ballot, find_answer
+from scaffold_cpu.scaffolding.answers.extract import Extractor
 from scaffold_cpu.scaffolding.answers.grading import KINDS, Verdict, grade
 from scaffold_cpu.scaffolding.answers.math_verify_client import MathVerify
 from scaffold_cpu.scaffolding.user_code import load_function, source_digest
@@ -60,12 +60,14 @@ class Grader:
         """A user's function may grade by any columns, or by none."""
         return self._function is None
 
-    def grade(self, row: Mapping[str, Any], reference: str, text: str) -> Verdict:
-        """`text` is the reply, without the thinking."""
+    def grade(
+        self, row: Mapping[str, Any], reference: str, text: str, question: str = ""
+    ) -> Verdict:
+        """`text` is the reply, without the thinking. `question` is the whole problem."""
         if self._function:
             with self._lock:
                 outcome = self._function(dict(row), text)
-            return self._users_verdict(outcome, text)
+            return self._users_verdict(outcome, text, question)
         cells = by_name(row)
         return grade(
             reference,
@@ -73,13 +75,14 @@ class Grader:
             self._math_verify.equivalent,
             kind=self._kind,
             marks_answers=self._marks_answers,
-            question=question_in(cells),
+            question=question or question_in(cells),
             options=options.texts if (options := options_in(cells)) else (),
         )
 
-    def ballot(self, text: str) -> str | None:
+    @property
+    def ballot(self) -> Extractor:
         """What a reply votes for. A vote never sees the reference."""
-        return ballot(text, self._kind, marks_answers=self._marks_answers)
+        return Extractor(self._kind, self._marks_answers)
 
     def same_answer(self, a: str, b: str) -> bool:
         return a == b or equal(a, b, self._math_verify.equivalent, as_words=self._kind == "word")
@@ -91,7 +94,7 @@ class Grader:
     def close(self) -> None:
         self._math_verify.close()
 
-    def _users_verdict(self, outcome: Any, text: str) -> Verdict:
+    def _users_verdict(self, outcome: Any, text: str, question: str) -> Verdict:
         is_pair = isinstance(outcome, tuple) and len(outcome) == 2
         answer, correct = outcome if is_pair else (None, outcome)
         if correct not in (True, False):
@@ -100,7 +103,7 @@ class Grader:
                 "it must give True or False, or (answer, True or False)"
             )
         if not is_pair:
-            answer = find_answer(text, marks_answers=self._marks_answers)
+            answer = self.ballot.find(text, question)
         return Verdict("" if answer is None else str(answer), bool(correct))
 
 

@@ -131,7 +131,9 @@ def _samples(
 
     if "votes" in reply.metadata:
         replies = (draw.output.reply for draw in draws)
-        ballots = (plan.grader.ballot(text) if text.strip() else None for text in replies)
+        ballots = (
+            plan.grader.ballot(text, problem.question) if text.strip() else None for text in replies
+        )
         for number, group in enumerate(tally(ballots, plan.grader.same_answer)):
             for position in group.samples:
                 samples[position] = replace(samples[position], group=number)
@@ -144,7 +146,9 @@ def _samples(
 def _graded(plan: Plan, problem: Problem, draw: Draw) -> Sample:
     _, reply, unfinished = split_thinking(draw.output.text, draw.output.began_thinking)
     answer, correct = (
-        ("", False) if unfinished else plan.grader.grade(problem.row, problem.answer, reply)
+        ("", False)
+        if unfinished
+        else plan.grader.grade(problem.row, problem.answer, reply, problem.question)
     )
     return Sample(
         branch=list(draw.branch),

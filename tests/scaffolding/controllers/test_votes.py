@@ -252,3 +252,24 @@ def test_the_best_of_n_has_a_reply_whatever_the_scores(nothing):
     best = BestOfNController(SAMPLE, ScriptedScorer(lambda text: text != "7"), 2)
 
     assert answer(best, ScriptedWorker([nothing, "7"])).outputs[0].text == "7"
+
+
+EGGS = "A box holds 12 eggs. How many eggs are in 7 boxes?"
+
+
+@pytest.mark.parametrize(
+    ("question", "reply", "expected"),
+    [
+        (EGGS, "There are 84 eggs in 7 boxes.", "84"),
+        (EGGS, "So 84 eggs fill the 7 boxes of 12.", "84"),
+        ("What do seven $1,200 desks cost?", "It costs $8,400 for 7 desks at $1200.", "8400"),
+        (EGGS, "There are 84 eggs. That is for 7 boxes.", "7"),
+        (EGGS, r"There are 84 eggs in \boxed{7} boxes.", "7"),
+        ("Ann has 3 cats and 12 fish. A third of 36?", "It is 2 * 6 = 12.", "12"),
+        ("Which is more, 12 or 7?", "Of 7 and 12, take 12.", "12"),
+    ],
+)
+def test_a_closing_number_that_only_repeats_the_question_does_not_win(question, reply, expected):
+    result = answer(MajorityVoteController(SAMPLE), ScriptedWorker([reply]), question)
+
+    assert result.metadata["answer"] == expected

@@ -21,7 +21,7 @@ class Calls(str):
         return cls("; ".join(sorted(map(_spelt, calls))))
 
 
-def ballot_for(chat: PreparedChat) -> ExtractAnswer | None:
+def ballot_for(chat: PreparedChat, question: str) -> ExtractAnswer | None:
     """The `extract_answer` for the unparsed replies to a chat. None if it offers no tools."""
     if not chat.format.use.tools:
         return None
@@ -31,7 +31,7 @@ def ballot_for(chat: PreparedChat) -> ExtractAnswer | None:
     def extract_answer(reply: str) -> str | None:
         parser = replies.new_parser()
         parser.feed(reply, [], final=True)
-        return Calls.of(parser.tool_calls) if parser.tool_calls else ballot(reply)
+        return Calls.of(parser.tool_calls) if parser.tool_calls else ballot(reply, question)
 
     return extract_answer
 

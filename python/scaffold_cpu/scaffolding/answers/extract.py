@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from scaffold_cpu.text.thinking import split_thinking
 
@@ -35,12 +36,38 @@ def extract_answer(text: str) -> str | None:
 
     The answer is normalised, so that `$1,200.00` and `\\boxed{1200}` compare equal.
     """
-    return read(find_answer(split_thinking(text).reply)).text or None
+    return read(ballot.find(split_thinking(text).reply)).text or None
 
 
-def ballot(reply: str, kind: str = "auto", *, marks_answers: bool = False) -> str | None:
-    """What a reply votes for: as `extract_answer`, but `x = 3` keeps its name."""
-    return read(find_answer(reply, kind, marks_answers=marks_answers)).named or None
+@dataclass(frozen=True)
+class Extractor:
+    """Our own rules, as a vote's `extract_answer`. A vote also gives them its question."""
+
+    kind: str = "auto"
+    """What to look for where the reply does not mark its answer."""
+    marks_answers: bool = False
+    """Whether the prompt asked for a `####` line."""
+
+    def __call__(self, reply: str, question: str = "") -> str | None:
+        """What a reply votes for: as `extract_answer`, but `x = 3` keeps its name."""
+        return read(self.find(reply, question)).named or None
+
+    def find(self, reply: str, question: str = "") -> str:
+        """The answer as it is written."""
+        unfenced, kind = _FENCE.sub("", reply).strip(), self.kind
+        if kind in ("auto", "json") and spelt_json(unfenced):
+            return unfenced
+        found = (
+            marked_answer(reply, marks_answers=self.marks_answers)
+            or (kind in ("auto", "json") and _last_json(reply, expected=kind == "json"))
+            or prose.stated(reply, numeric=kind == "number")
+            or prose.closing_formula(reply)
+            or _unstated(reply, kind, question)
+        )
+        return found or " ".join(reply.casefold().split()).strip(" .!")
+
+
+ballot = Extractor()
 
 
 def extract_answer_with_regex(
@@ -49,21 +76,6 @@ def extract_answer_with_regex(
     """Group 1 of the first match, or None."""
     match = re.search(extract_regex, string)
     return match[1] if match else None
-
-
-def find_answer(reply: str, kind: str = "auto", *, marks_answers: bool = False) -> str:
-    """The answer as it is written. `kind` says what to look for where the reply does not say."""
-    unfenced = _FENCE.sub("", reply).strip()
-    if kind in ("auto", "json") and spelt_json(unfenced):
-        return unfenced
-    found = (
-        marked_answer(reply, marks_answers=marks_answers)
-        or (kind in ("auto", "json") and _last_json(reply, expected=kind == "json"))
-        or prose.stated(reply, numeric=kind == "number")
-        or prose.closing_formula(reply)
-        or _unstated(reply, kind)
-    )
-    return found or " ".join(reply.casefold().split()).strip(" .!")
 
 
 def marked_answer(text: str, *, marks_answers: bool = False) -> str:
@@ -108,7 +120,7 @@ def _last_json(text: str, *, expected: bool) -> str | None:
     return text[slice(*spans[-1])] if spans else None
 
 
-def _unstated(reply: str, kind: str) -> str | None:
+def _unstated(reply: str, kind: str, question: str) -> str | None:
     if kind in ("auto", "letter") and (
         letter := prose.chosen_letter(reply, anywhere=kind == "letter")
     ):
@@ -119,4 +131,5 @@ def _unstated(reply: str, kind: str) -> str | None:
         return words
     if kind == "date" and (date := prose.last_date(reply)):
         return date
-    return None if kind == "word" and read(reply).sort == "word" else prose.last_value(reply)
+    is_word = kind == "word" and read(reply).sort == "word"
+    return None if is_word else prose.last_value(reply, question)

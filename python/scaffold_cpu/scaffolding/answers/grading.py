@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from . import prose
 from .compare import SameAnswer, equal, is_equation
-from .extract import find_answer, marked_answer
+from .extract import Extractor, marked_answer
 from .spelling import read
 
 KINDS = ("number", "letter", "word", "date", "json")
@@ -44,9 +44,8 @@ def grade(
 ) -> Verdict:
     """`options` are those of a multiple-choice problem, whose reference is a letter."""
     reference = final_reference(reference)
-    answer = find_answer(
-        reply, kind_of(reference) if kind == "auto" else kind, marks_answers=marks_answers
-    )
+    extractor = Extractor(kind_of(reference) if kind == "auto" else kind, marks_answers)
+    answer = extractor.find(reply, question)
     if kind == "word":
         return Verdict(answer, equal(reference, answer, same_latex, as_words=True))
     if options and read(reference).sort == "letter":

@@ -2,10 +2,11 @@
 
 import re
 from collections.abc import Iterator
+from itertools import takewhile
 
 from .dates import DATE, TIME
 from .numerals import NUMBER, ascii_digits, spelt_number
-from .spelling import has_prose, read
+from .spelling import has_prose, numbers_in, read
 
 # How far around a word or number its sentence is read.
 _REACH = 300
@@ -37,6 +38,7 @@ _STEP_NUMBER = re.compile(
     r"\b(?:Step|STEP|step|Part|Case) [0-9]{1,2}\b[:.]?|^[ #*]{0,9}[0-9]{1,2}[.)](?=\*{0,2} +\S)",
     re.MULTILINE,
 )
+_EQUALS = re.compile(r"(?:=|equals)[ *\\$]*$")
 _SCRIPT = re.compile(r"(?:[\^_][{(]?-?|[A-Za-z])$")
 _OPENS_MATH = re.compile(r"(?s:.*)(?:(?<!\\)\$|\\[(\[])")
 _CLOSES_MATH = re.compile(r"(?<!\\)\$(?![0-9])|\\[)\]]")
@@ -101,16 +103,15 @@ def _value_of(formula: str) -> str | None:
     return (formula if is_equation else right).strip()
 
 
-def last_value(text: str) -> str | None:
-    """The last number, or the whole formula, date or time that it is a part of."""
+def last_value(text: str, question: str = "") -> str | None:
+    """The closing number, or the whole formula, date or time that it is a part of."""
     text = _STEP_NUMBER.sub("", ascii_digits(text))
     numbers = list(NUMBER.finditer(text))
     # The 2 of m^2 or CO2 is no number of its own.
-    free = (
-        n for n in reversed(numbers) if not _SCRIPT.search(text[max(0, n.start() - 3) : n.start()])
-    )
-    if not (number := next(free, numbers[-1] if numbers else None)):
+    free = [n for n in numbers if not _SCRIPT.search(text[max(0, n.start() - 3) : n.start()])]
+    if not numbers:
         return None
+    number = _closing_number(text, free, question) if free else numbers[-1]
     start = max(0, number.start() - _REACH)
     before, after = text[start : number.start()], text[number.end() : number.end() + _REACH]
     if len(number[0]) > _REACH:
@@ -127,6 +128,20 @@ def last_value(text: str) -> str | None:
     if _SYMBOLIC.search(formula) and len(formula) > len(number[0]):
         return _balanced(formula)
     return number[0] + "%" if after.startswith("%") else number[0]
+
+
+def _closing_number(text: str, numbers: list[re.Match[str]], question: str) -> re.Match[str]:
+    """The last one, unless it only repeats the question, as the 7 of "84 eggs in 7 boxes" does."""
+    last, given = numbers[-1], numbers_in(question)
+    start = max(0, last.start() - _REACH)
+    start = max(
+        (end.end() for end in _SENTENCE_END.finditer(text, start, last.start() + 1)), default=start
+    )
+    for number in takewhile(lambda each: each.start() >= start, reversed(numbers)):
+        # The result of a sum may equal a number of the question by chance.
+        if _EQUALS.search(text, start, number.start()) or spelt_number(number[0]) not in given:
+            return number
+    return last
 
 
 def _covering(pattern: re.Pattern[str], text: str, at: int) -> str | None:

@@ -9,7 +9,7 @@ from typing import Literal
 
 from .dates import date_in, times_in
 from .json_values import spelt_json
-from .numerals import LONGEST_VALUE, ascii_digits, spelt_number, value_of, without_fonts
+from .numerals import LONGEST_VALUE, NUMBER, ascii_digits, spelt_number, value_of, without_fonts
 
 Sort = Literal["number", "letter", "word", "date", "time", "json", "expression"]
 
@@ -112,6 +112,13 @@ def _is_words(text: str) -> bool:
     if text[0].isdigit():
         return has_prose(text.partition(" ")[2])
     return bool(re.search(r"[^\W\d_]\w|[\u3040-\u9fff]", _FUNCTION.sub("", text)))
+
+
+def numbers_in(text: str) -> set[str | None]:
+    """As `spelt_number` spells them, those in words too."""
+    words = set(re.findall("[a-z]+", text.casefold()))
+    in_digits = {spelt_number(found[0]) for found in NUMBER.finditer(ascii_digits(text))}
+    return in_digits | {str(value) for value, word in enumerate(_SMALL_NUMBERS) if word in words}
 
 
 def has_prose(text: str) -> bool:

@@ -10,9 +10,11 @@ from scaffold_cpu.records.checks import require_positive
 from .. import answers
 from ..answers import AnswerGroup, ExtractAnswer, SameAnswer
 from ..answers.calls import Calls
+from ..answers.extract import Extractor
 from ..answers.votes import short_labels
 from ..runtime.controller import Controller, Steps
 from ..runtime.forking import fork
+from ..tasks.prompts import question_of
 from ..tasks.settings import has_guide
 from ..tasks.task import GenerationTask, adopt_output, calls_of, split_output
 
@@ -109,7 +111,11 @@ class MajorityVoteController(Controller):
         if sample.output_str is None:
             raise ValueError("a sample has no output_str to vote with; is skip_detokenizer set?")
         reply = split_output(sample).reply
-        return self.extract_answer(reply) if reply.strip() else None
+        if not reply.strip():
+            return None
+        if isinstance(self.extract_answer, Extractor):
+            return self.extract_answer(reply, question_of(sample))
+        return self.extract_answer(reply)
 
 
 def warn_if_copies(samples: Sequence[GenerationTask]) -> None:

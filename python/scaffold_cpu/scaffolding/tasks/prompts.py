@@ -41,6 +41,12 @@ def conversation_behind(task: Any, reader: str) -> Conversation:
     return Conversation.of_question(task.input_str)
 
 
+def question_of(task: Any) -> str:
+    """Empty for a prompt of bare token ids."""
+    conversation = getattr(task, "conversation", None)
+    return conversation.question if isinstance(conversation, Conversation) else task.input_str or ""
+
+
 def chat_prompt(
     tokenizer: Tokenizer,
     messages: Sequence[Mapping[str, Any]],

@@ -103,16 +103,18 @@ class StrategyRunner:
 
         token_ids = chat.prompt.encode(self._tokenizer, self._max_seq_len)
         messages, variables = for_template(asked["messages"]), asked["chat_template_kwargs"]
+        conversation = Conversation(messages, template_options=variables)
         prompt = with_conversation(
-            text_or_ids(self._tokenizer, chat.prompt.text, token_ids),
-            Conversation(messages, template_options=variables),
+            text_or_ids(self._tokenizer, chat.prompt.text, token_ids), conversation
         )
         check_seed(seed := settings.pop("seed", self._seed))
         seeds = [seed, *(derive_seed(seed, [index]) for index in range(1, body.n))]
         llm, controller = self._own_llm, self._own_controller
         if strategy.name in STRATEGY_NAMES:
             llm = self._llm
-            controller, _ = strategy.varied(extract_answer=ballot_for(chat)).build(self._worker)
+            controller, _ = strategy.varied(
+                extract_answer=ballot_for(chat, conversation.question)
+            ).build(self._worker)
         options = {"controller": controller, "settings": settings, "implied": implied}
         results = [submit(llm, prompt, options, seed=seed) for seed in seeds]
         return StrategyJob(results, chat, self._tokenizer, len(token_ids))
