@@ -19,7 +19,7 @@ QUESTION = "Tom has 5 boxes of 6 pencils. He gives away 8. How many pencils does
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("question", nargs="?", default=QUESTION)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    parser.add_argument("--model", default="ibm-granite/granite-4.0-350m")
     parser.add_argument("--max-tokens", type=int, default=256)
     parser.add_argument("--reward-model", help="a reward model, or a chat model to ask")
     args = parser.parse_args()

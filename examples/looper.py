@@ -9,7 +9,7 @@ PROMPTS = ["The capital of France is", "Water boils at", "def fibonacci(n):"]
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    parser.add_argument("--model", default="ibm-granite/granite-4.0-350m")
     parser.add_argument("--max-tokens", type=int, default=32)
     args = parser.parse_args()
 

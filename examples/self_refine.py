@@ -25,7 +25,7 @@ class SelfRefine(Controller):
         (task,) = tasks
         yield from self.sampler.process([task])
         critic = yield from self.ask(
-            task, "Check each step of your answer. What is wrong, if anything?"
+            task, "Review the solution above step by step, and name any mistake."
         )
         final = yield from self.ask(critic, f"Now answer again: {task.conversation.question}")
         task.output_str, task.output_tokens = final.output_str, final.output_tokens
@@ -45,7 +45,7 @@ class SelfRefine(Controller):
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("question", nargs="?", default=QUESTION)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    parser.add_argument("--model", default="ibm-granite/granite-4.0-350m")
     parser.add_argument("--max-tokens", type=int, default=256)
     args = parser.parse_args()
 

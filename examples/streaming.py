@@ -8,7 +8,7 @@ from scaffold_cpu import LLM, SamplingParams
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("question", nargs="?", default="Why is the sky blue?")
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    parser.add_argument("--model", default="ibm-granite/granite-4.0-350m")
     parser.add_argument("--max-tokens", type=int, default=256)
     args = parser.parse_args()
 

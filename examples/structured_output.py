@@ -25,7 +25,7 @@ QUESTIONS = {
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("review", nargs="?", default=REVIEW)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    parser.add_argument("--model", default="ibm-granite/granite-4.0-350m")
     parser.add_argument("--max-tokens", type=int, default=64)
     args = parser.parse_args()
 

@@ -18,7 +18,7 @@ QUESTION = [{"role": "user", "content": "What is 12 + 30? End with the number."}
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    parser.add_argument("--model", default="ibm-granite/granite-4.0-350m")
     parser.add_argument("--max-tokens", type=int, default=32)
     args = parser.parse_args()
     # Shows where each rank runs, and with how many threads.

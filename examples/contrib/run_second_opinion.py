@@ -15,7 +15,7 @@ QUESTION = "A box holds 12 eggs. How many eggs are in 3 boxes?"
 def main():
     parser = argparse.ArgumentParser(description="Sample until two answers agree.")
     parser.add_argument("question", nargs="?", default=QUESTION)
-    parser.add_argument("--model_dir", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    parser.add_argument("--model_dir", default="ibm-granite/granite-4.0-350m")
     args = parser.parse_args()
 
     sample = NativeGenerationController(sampling_params={"temperature": 0.7, "max_tokens": 256})
