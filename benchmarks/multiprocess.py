@@ -2,7 +2,7 @@
 
     python -m benchmarks.multiprocess
 
-It needs the mpi and ray extras, and prints the tables of docs/scaling.md.
+It needs the mpi and ray extras, and prints the tables of docs/performance.md.
 """
 
 import argparse

@@ -8,9 +8,9 @@ import tempfile
 
 import pytest
 from scaffold_cpu import LLM
-from scaffold_cpu.engine.user_cache import CACHE_VARIABLE
-from scaffold_cpu.hub.files import Parts
-from scaffold_cpu.hub.locate import locate
+from scaffold_cpu.engine.identity import CACHE_VARIABLE
+from scaffold_cpu.hub.files import Needed
+from scaffold_cpu.hub.location import locate
 from support.checkpoints import tiny_config, write_checkpoint
 from support.engines import tapped_llm
 from support.waiting import wait_until_idle
@@ -44,7 +44,7 @@ def model_id():
 @pytest.fixture(scope="session")
 def model_dir(model_id):
     """The real model's folder, as a `Path`. It is downloaded on first use."""
-    return locate(model_id, None, Parts.WEIGHTS | Parts.TOKENIZER).path
+    return locate(model_id, None, Needed.WEIGHTS | Needed.TOKENIZER).path
 
 
 @pytest.fixture(scope="session")

@@ -1,4 +1,4 @@
-"""Imports point one way, as docs/architecture.md says, and each room keeps its private members."""
+"""Imports point one way, as docs/architecture.md says, and no room reaches into another."""
 
 import ast
 import graphlib
@@ -13,17 +13,17 @@ ROWS = [
     ["cli"],
     ["server", "evaluation", "compat"],
     ["scaffolding"],
-    ["scaffolding.strategies", "scaffolding.defaults"],
-    ["scaffolding.methods", "scaffolding.scorers"],
-    ["scaffolding.user_code", "scaffolding.controllers", "scaffolding.workers"],
+    ["scaffolding.methods"],
+    ["scaffolding.controllers", "scaffolding.workers"],
     ["scaffolding.runtime"],
-    ["scaffolding.tasks", "scaffolding.answers"],
+    ["scaffolding.tasks"],
+    ["answers"],
     [""],
     ["llm"],
     ["engine"],
     ["text"],
     ["records", "hub", "view"],
-    ["_native", "_moved"],
+    ["_native", "_pickles"],
 ]
 DEPTH = {room: depth for depth, row in enumerate(ROWS) for room in row}
 # What `Controller` asks its subclasses to declare.
@@ -105,3 +105,27 @@ def test_no_room_uses_the_private_members_of_another():
 
     reached = {room: (used[room] & ours) - defined[room] for room in DEPTH}
     assert {room: names for room, names in reached.items() if names} == {}
+
+
+def test_a_room_is_entered_only_through_its_package():
+    """Its `__init__` says what other rooms may use. The modules behind that are its own."""
+    entered = [
+        f"{module} imports {other}"
+        for module, imported in import_graph().items()
+        for other in imported
+        if other.count(".") > 1 and other.split(".")[1:2] != module.split(".")[1:2]
+    ]
+
+    assert entered == []
+
+
+def test_a_class_name_means_one_thing():
+    homes = defaultdict(list)
+    for module, file in modules().items():
+        # Stand-ins have upstream's names, and the native module those of what it implements.
+        if room_of(module) not in ("compat", "_native"):
+            for node in ast.parse(file.read_bytes()).body:
+                if isinstance(node, ast.ClassDef):
+                    homes[node.name.lstrip("_")].append(module)
+
+    assert {name: places for name, places in homes.items() if len(places) > 1} == {}

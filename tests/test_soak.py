@@ -11,7 +11,8 @@ from dataclasses import replace
 import psutil
 import pytest
 from goldens.families.cases import HERE as FAMILIES
-from scaffold_cpu import LLM, Looper, RequestError, SamplingParams
+from scaffold_cpu import LLM, RequestError, SamplingParams
+from scaffold_cpu.llm import router
 from support.waiting import wait_until, wait_until_idle
 
 REQUESTS = int(os.environ.get("SOAK_REQUESTS", 240))
@@ -107,14 +108,13 @@ def test_every_request_ends_once_and_nothing_is_left_behind(
     model = FAMILIES / family if family else model_dir
     info = (load(model) if family else llm).model_info
     room = POOL_PAGES * info.kv_page_bytes + 3 * info.state_bytes
-    endings, pull_tokens = Counter(), Looper.pull_tokens
+    endings, deliver = Counter(), router._deliver
 
-    def counting_pull(looper, timeout=None):
-        steps = pull_tokens(looper, timeout)
+    def count_and_deliver(steps, mailboxes):
         endings.update((step.request_id, step.index) for step in steps if step.is_final)
-        return steps
+        deliver(steps, mailboxes)
 
-    monkeypatch.setattr(Looper, "pull_tokens", counting_pull)
+    monkeypatch.setattr(router, "_deliver", count_and_deliver)
     process = psutil.Process()
     threads = {thread.id for thread in process.threads()}
     with LLM(model, kv_cache_bytes=room) as crowded:
@@ -144,6 +144,6 @@ def test_a_sample_store_changes_no_answer_and_keeps_no_request(tiny_dir, tiny_ll
             traffic.catalogue.append((prompt, longer, answer(tiny_llm.generate(prompt, longer))))
         traffic.run(range(round_number, REQUESTS, 2))
 
-        engine = stored._looper._engine
-        wait_until(lambda engine=engine: not engine._samples.active and not engine._routes)
-        assert stored.stats().replayed_tokens > 0 and not engine._samples.requests
+        table = stored.router.engine._table
+        wait_until(lambda table=table: not table.active and not table.owners)
+        assert stored.stats().replayed_tokens > 0 and not table.replays

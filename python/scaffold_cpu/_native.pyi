@@ -2,13 +2,19 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Protocol, TypeAlias, final, type_check_only
+from typing import Any, Protocol, final, type_check_only
 
 __version__: str
 MAX_UNFINISHED_SAMPLES: int
 
 class RequestError(ValueError):
     """A request or option was refused. The message names the field."""
+
+    code: str | None
+    """What kind of refusal it is, by OpenAI's name for that."""
+
+class PromptTooLong(RequestError):
+    """Its `code` is `context_length_exceeded`."""
 
 class ModelLoadError(RuntimeError):
     """A model could not be loaded. The message names the file or setting."""
@@ -18,13 +24,6 @@ class PeerLoadError(ModelLoadError):
 
 class EngineError(RuntimeError):
     """The engine is shut down, has died, or belongs to the parent of a forked process."""
-
-# The fields of `GenerationStep`. A token's scores are a list of (id, logprob, rank), the prompt's
-# leave out its first token, and `context_logits` are the bytes of native-endian f32.
-Step: TypeAlias = dict[str, Any]
-# The fields of `EngineStats`, and of `ModelInfo`.
-Stats: TypeAlias = dict[str, Any]
-ModelInfo: TypeAlias = dict[str, Any]
 
 @type_check_only
 class Communicator(Protocol):
@@ -62,36 +61,73 @@ class Tokenizer:
         """A GGUF file's `chat_template`, `bos_token` and `eos_token`; otherwise empty."""
 
 @final
+class Request:
+    """A prompt and its sampling fields: checked, immutable, and with an id of its own."""
+
+    id: int
+    prompt: list[int]
+    prompt_tokens: int
+    n: int
+    seed: int | None
+    max_tokens: int | None
+    min_tokens: int
+    is_greedy: bool
+    begins_in_thinking: bool
+    on_demand: bool
+    """An engine may hold its steps back until `want` asks for them."""
+
+    def __new__(cls, prompt: Sequence[int], *, on_demand: bool = False, **fields: Any) -> Request:
+        """Check types and ranges. The fields are those of the engine's `SamplingParams`.
+
+        None means the default. `guided_decoding` is a mapping with one of `json` (a schema as
+        text), `regex`, `choice` (a list) and `grammar` (Lark).
+        """
+
+    def replace(self, **fields: Any) -> Request:
+        """Another request, with a new id."""
+
+    def content(self) -> bytes:
+        """Equal for two requests only if their prompts and fields are."""
+
+    def to_bytes(self) -> bytes:
+        """For another process. The copy has the same id, and draws the same random numbers."""
+
+    @staticmethod
+    def from_bytes(data: bytes, /) -> Request: ...
+
+@final
 class Engine:
     """Every method is thread-safe and releases the GIL while it waits or computes."""
 
-    def __new__(cls, path: str, options: Mapping[str, Any]) -> Engine:
+    def __new__(cls, path: str, options: Mapping[str, Any], classes: object) -> Engine:
         """Load a folder or GGUF file and start the looper.
 
         `options` may hold `quantization`, `num_threads`, `max_batch_size`, `max_num_tokens`,
         `max_seq_len`, `kv_cache_bytes`, `enable_prefix_caching`, `enable_speculation`, the paths
         `draft_model` and `tokenizer` and, on rank 0 of several, `communicator`.
         None means the default. An unknown name or a bad value is a `RequestError`.
+        `classes` has `GenerationStep`, `Logprob`, `EngineStats` and `ModelInfo`, for the results.
         """
     @property
     def tokenizer(self) -> Tokenizer: ...
-    def model_info(self) -> ModelInfo: ...
-    def submit(self, requests: Sequence[tuple[Sequence[int], Mapping[str, Any]]]) -> list[int]:
-        """Check the types and ranges of (token ids, sampling fields), then queue all or none.
+    def model_info(self) -> Any: ...
+    def submit(self, requests: Sequence[Request]) -> None:
+        """Queue all or none. Each sample of an accepted request gets exactly one final step.
 
-        None means the default. `stop` is a list. `pad_id` and `exclude_input_from_output`
-        are the caller's business. `guided_decoding` is a mapping with one of `json` (a schema as
-        text), `regex`, `choice` (a list) and `grammar` (Lark); it compiles on this thread.
-        Each sample of an accepted request gets exactly one final step.
+        The caller waits while grammars compile. Ctrl-C interrupts that, and then none is queued.
         """
-    def pull_tokens(self, timeout: float | None) -> list[Step]:
+
+    def want(self, request_id: int, steps: float) -> None:
+        """The caller of an `on_demand` request waits for this many of its steps, in all."""
+
+    def pull_tokens(self, timeout: float | None) -> list[Any]:
         """Wait for steps; empty on timeout. Ctrl-C interrupts it.
 
         A stopped engine ends its requests with error steps, then raises `EngineError`.
         """
     def cancel(self, request_id: int) -> None:
         """End the request's unfinished samples. Late or repeated calls do nothing."""
-    def stats(self) -> Stats:
+    def stats(self) -> Any:
         """At least as new as the last step pulled. Raises `EngineError` once stopped."""
     def shutdown(self) -> None: ...
     def inject_panic(self) -> None:

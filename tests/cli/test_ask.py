@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 from scaffold_cpu import __version__
 from scaffold_cpu.cli import main
-from scaffold_cpu.scaffolding.strategies import STRATEGY_NAMES
+from scaffold_cpu.scaffolding.methods.strategy import STRATEGY_NAMES
 from support.checkpoints import scripted_weights, write_checkpoint, write_json
 from support.vocabularies import EOS, byte_ids
 

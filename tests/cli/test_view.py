@@ -26,7 +26,7 @@ def view(*results, output):
 
 
 def test_a_new_run_is_shown_beside_one_of_version_1(tiny_dir, old, tmp_path):
-    new = evaluated(tiny_dir, RELEASED / "problems.jsonl", tmp_path / "new.jsonl")
+    new = evaluated(tiny_dir, RELEASED.with_name("problems.jsonl"), tmp_path / "new.jsonl")
     page = tmp_path / "page.html"
 
     assert view(old, new, output=page) == 0
@@ -73,7 +73,7 @@ def test_a_file_that_cannot_be_shown_is_named_and_no_page_is_left(old, tmp_path,
     for path, cause in (
         (old, "no results yet"),
         (tmp_path / "missing.jsonl", "No such file"),
-        (RELEASED / "problems.jsonl", "not a results file"),
+        (RELEASED.with_name("problems.jsonl"), "not a results file"),
     ):
         assert view(path, output=tmp_path / "page.html") == 1
         error = capsys.readouterr().err

@@ -191,11 +191,11 @@ def test_ctrl_c_is_heard_between_the_layers_of_a_load(model_dir):
         signal.setitimer(signal.ITIMER_REAL, 0.002, 0.002)
         engine = None
         try:
-            engine = _native.Engine(sys.argv[1], {})
+            engine = _native.Engine(sys.argv[1], {}, __import__("scaffold_cpu"))
         except KeyboardInterrupt:
             print("interrupted, with", engine)
         signal.setitimer(signal.ITIMER_REAL, 0)
-        print(_native.Engine(sys.argv[1], {}).stats()["running"])
+        print(_native.Engine(sys.argv[1], {}, __import__("scaffold_cpu")).stats().running)
         """,
         model_dir,
     )

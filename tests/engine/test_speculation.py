@@ -25,17 +25,17 @@ def prompt_of(length, seed=0):
 
 def steps_of(model, *waves, **options):
     """Every sample's steps, and the stats. Each wave's requests run together."""
-    steps = {}
+    steps, submitted = {}, []
     with Looper(model, **options) as looper:
         for wave in waves:
             unfinished = sum(params.n for _, params in wave)
             for prompt, params in wave:
-                looper.submit(prompt, params)
+                submitted.append(looper.submit(prompt, params))
             while unfinished:
                 for step in looper.pull_tokens(60):
-                    own = steps.setdefault((step.request_id, step.index), [])
+                    own = steps.setdefault((submitted.index(step.request_id), step.index), [])
                     # What the cache supplied depends on who came first.
-                    own.append(replace(step, cached_tokens=0))
+                    own.append(replace(step, request_id=0, cached_tokens=0))
                     unfinished -= step.finish_reason is not None
         return steps, looper.stats()
 

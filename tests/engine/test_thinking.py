@@ -1,9 +1,9 @@
 """The engine follows a sample's thinking, and can carry a sample on."""
 
 import pytest
-from scaffold_cpu import GuidedDecodingParams, RequestError, SamplingParams, _native
+from scaffold_cpu import GuidedDecodingParams, RequestError, SamplingParams, _native, records
 from scaffold_cpu.records.sampling_params import engine_fields
-from scaffold_cpu.text.thinking import THINK, thinking_for_engine
+from scaffold_cpu.text.thinking import THINK, thinking_rule
 from support.sampling import exactly
 from support.thinking import MUSINGS, REPLY, write_thinking_model
 
@@ -85,17 +85,20 @@ def test_a_bad_value_is_named(tiny_llm, name, value):
     ],
 )
 def test_a_sample_resumes_from_any_of_its_tokens(tiny_dir, tiny_llm, fields):
-    engine, prompt = _native.Engine(str(tiny_dir), {}), tiny_llm.tokenizer.encode("<think>")
+    engine, prompt = (
+        _native.Engine(str(tiny_dir), {}, records),
+        tiny_llm.tokenizer.encode("<think>"),
+    )
     params = exactly(24, seed=3, temperature=1.0, **fields)
-    thinking = thinking_for_engine(tiny_llm.tokenizer, prompt, params)
+    thinking = thinking_rule(tiny_llm.tokenizer, prompt, params, len(prompt))
 
     def steps(**more):
-        engine.submit([(prompt, engine_fields(params) | {"thinking": thinking} | more)])
+        engine.submit([_native.Request(prompt, thinking=thinking, **engine_fields(params) | more)])
         found = []
-        while sum(step["is_final"] for step in found) < more.get("n", 1):
+        while sum(step.is_final for step in found) < more.get("n", 1):
             found += engine.pull_tokens(None)
-        last = [step for step in found if step["index"] == more.get("n", 1) - 1]
-        return [(step["token_id"], step["log_prob"], step["text"]) for step in last]
+        last = [step for step in found if step.index == more.get("n", 1) - 1]
+        return [(step.token_id, step.log_prob, step.text) for step in last]
 
     whole = steps(n=3)
     for cut in range(len(whole)):

@@ -8,8 +8,8 @@ from xml.etree import ElementTree
 import pytest
 from scaffold_cpu import LLM
 from scaffold_cpu.cli import main
-from scaffold_cpu.evaluation.results import read_run
-from scaffold_cpu.scaffolding.strategies import STRATEGY_NAMES
+from scaffold_cpu.evaluation import read_run
+from scaffold_cpu.scaffolding.methods.strategy import STRATEGY_NAMES
 from support.checkpoints import scripted_weights, write_checkpoint
 from support.replying import write_replying_model
 from support.vocabularies import byte_ids, byte_level
@@ -98,8 +98,8 @@ def test_a_sample_ends_with_its_marked_answer(evaluate, sums, write_problems, tm
 
     assert {outcome["text"].strip() for outcome in outcomes(tmp_path / "run")} == {"#### 7"}
     assert report["correct"] == 1
-    # The line's four tokens, and one that shows that its newline starts no stop string.
-    assert report["tokens_per_problem"] == 5 * report["settings"]["samples"]
+    # The engine ends the sample with the last of the line's four tokens.
+    assert report["tokens_per_problem"] == 4 * report["settings"]["samples"]
 
 
 def test_a_vote_is_charged_for_every_sample(sevens, capsys):
@@ -315,3 +315,16 @@ def test_resuming_without_a_model_goes_on_with_that_of_the_file(
     report = evaluate(*run)
 
     assert (report["correct"], report["settings"]["model"]) == (2, str(sevens_dir))
+
+
+def test_a_chat_task_ends_with_its_marked_answer_too(evaluate, write_problems, tmp_path):
+    model = write_replying_model(tmp_path / "model", ["#### 7", "\nAnd then 9"])
+    (tmp_path / "mine.py").write_text(
+        "from scaffold_cpu.scaffolding import NativeChatController\n"
+        "def make(worker): return NativeChatController()"
+    )
+    run = ("--strategy", f"{tmp_path}/mine.py:make", "--prompt-template", "{question} ####")
+
+    evaluate(write_problems([("a", 7)]), "--model", model, *run, "--output", tmp_path / "run")
+
+    assert [outcome["text"] for outcome in outcomes(tmp_path / "run")] == ["#### 7"]

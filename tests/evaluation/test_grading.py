@@ -2,9 +2,9 @@ import random
 from contextlib import closing
 
 import pytest
+from scaffold_cpu.answers import math_verify_client
+from scaffold_cpu.evaluation.figures import wilson_interval
 from scaffold_cpu.evaluation.grader import GRADER_NAMES, Grader
-from scaffold_cpu.evaluation.summary import wilson_interval
-from scaffold_cpu.scaffolding.answers import math_verify_client
 
 
 @pytest.fixture(scope="module")

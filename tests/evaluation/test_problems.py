@@ -2,8 +2,8 @@ import hashlib
 import json
 
 import pytest
-from scaffold_cpu.evaluation.errors import FileError
 from scaffold_cpu.evaluation.problems import problems_from_rows, read_problems
+from scaffold_cpu.records.checks import FileError
 
 PROBLEMS = [("Café, or tea; how many?", "1200"), ('Half of "5"\nis?', "2.5")]
 OBJECTS = [{"question": question, "answer": answer} for question, answer in PROBLEMS]

@@ -5,18 +5,21 @@ from dataclasses import replace
 
 import pytest
 from scaffold_cpu.evaluation import Result, Run, Sample, read_run
-from scaffold_cpu.evaluation.errors import FileError
 from scaffold_cpu.evaluation.problems import Problem
 from scaffold_cpu.evaluation.results_file import ResultsFile
-from scaffold_cpu.evaluation.resuming import check_same_run
+from scaffold_cpu.evaluation.resuming import _check_same_run
+from scaffold_cpu.records.checks import FileError
 
 SETTINGS = {"strategy": "vote", "seed": 0}
 PROBLEMS = [Problem(f"Q{number}", "1", "1", number) for number in range(2)]
-SAMPLE = Sample(branch=[0], text="1", answer="1", correct=True, tokens=5, truncated=False, group=0)
+SAMPLE = Sample(
+    branch=[0], text="1", answer="1", correct=True, tokens=5, thinking=0, truncated=False, group=0
+)
 RESULTS = [
     Result(
         *(index, problem.fingerprint, "1", "1", True, False, 5, 0, 9, 1.0, "é\u2028\n1"),
         question=problem.question,
+        thinking=0,
         samples=[SAMPLE],
     )
     for index, problem in enumerate(PROBLEMS)
@@ -28,7 +31,7 @@ def finish(path, settings=SETTINGS, problems=PROBLEMS, counts=()):
     run = Run(settings, [], counts=list(counts))
     with closing(ResultsFile(path)) as file:
         if file.stored:
-            check_same_run(path, file.stored.run, run, problems)
+            _check_same_run(path, file.stored.run, run, problems)
         done = len(file.stored.run.results) if file.stored else 0
         for result in RESULTS[done:]:
             file.append(run, result)

@@ -6,9 +6,9 @@ from itertools import combinations, product
 from statistics import fmean
 
 import pytest
-from scaffold_cpu.evaluation import Result, Run, Sample, compare, subsets
+from scaffold_cpu.evaluation import Result, Run, Sample, compare, figures
 from scaffold_cpu.evaluation.comparison import sign_test
-from scaffold_cpu.evaluation.curve import curve_of
+from scaffold_cpu.evaluation.figures import curve_of
 
 
 def sample(correct, **fields):
@@ -52,7 +52,7 @@ def any_right(subset):
 
 @pytest.mark.parametrize(
     ("estimate", "method"),
-    [(subsets.vote_of, vote), (subsets.best_of, best), (subsets.pass_at_k, any_right)],
+    [(figures.vote_of, vote), (figures.best_of, best), (figures.pass_at_k, any_right)],
 )
 def test_an_estimate_is_the_mean_over_every_subset(estimate, method):
     rng = random.Random(0)
@@ -64,19 +64,19 @@ def test_an_estimate_is_the_mean_over_every_subset(estimate, method):
 def test_a_pool_too_large_to_count_is_drawn_from_repeatably(monkeypatch):
     groups = [0] * 20 + [1] * 18 + [2] * 12 + list(range(3, 10)) + [None] * 7
     pool, counts = [sample(group == 0, group=group) for group in groups], (1, 2, 8, 32, 64)
-    exact = [subsets.vote_of(pool, k) for k in counts]
+    exact = [figures.vote_of(pool, k) for k in counts]
     monkeypatch.setattr(subsets, "_LARGEST_EXACT_POOL", 0)
-    drawn = [subsets.vote_of(pool, k) for k in counts]
+    drawn = [figures.vote_of(pool, k) for k in counts]
     assert drawn != exact and drawn == pytest.approx(exact, abs=0.035)
-    subsets._share_of_draws_won.cache_clear()
-    assert drawn == [subsets.vote_of(pool[::-1], k) for k in counts]
+    figures._share_of_draws_won.cache_clear()
+    assert drawn == [figures.vote_of(pool[::-1], k) for k in counts]
 
 
 def test_a_pool_of_thousands_does_not_overflow():
     pool = [sample(n % 3 == 0, group=min(n % 3, 1), score=n) for n in range(3000)]
-    assert subsets.vote_of(pool, 1500) == 0
-    assert subsets.pass_at_k(pool, 1500) == 1
-    assert subsets.best_of(pool, 1500) == pytest.approx(1 / 7, abs=0.01)
+    assert figures.vote_of(pool, 1500) == 0
+    assert figures.pass_at_k(pool, 1500) == 1
+    assert figures.best_of(pool, 1500) == pytest.approx(1 / 7, abs=0.01)
 
 
 def test_a_curve_averages_over_the_pool_and_ends_at_the_runs_own_verdicts():

@@ -13,8 +13,8 @@ from goldens.gguf.cases import PARTS, model_file
 from huggingface_hub import constants
 from scaffold_cpu import LLM, ModelLoadError, RequestError, Tokenizer
 from scaffold_cpu.cli import main
-from scaffold_cpu.hub.files import Parts
-from scaffold_cpu.hub.locate import locate
+from scaffold_cpu.hub.files import Needed
+from scaffold_cpu.hub.location import locate
 from support.checkpoints import random_weights, split_into_shards
 from support.mock_hub import COMMIT, MockHub
 from support.sampling import exactly
@@ -60,7 +60,7 @@ def hub(checkpoint, tmp_path, monkeypatch):
 
 
 def gguf(tag):
-    return locate(f"{GGUF_REPO}:{tag}", None, Parts.WEIGHTS).path
+    return locate(f"{GGUF_REPO}:{tag}", None, Needed.WEIGHTS).path
 
 
 def test_only_the_needed_files_are_downloaded(hub, load, tiny_llm):
@@ -148,7 +148,7 @@ def test_a_push_during_the_download_mixes_no_commits(hub, load):
 
     hub.after_download = push_once
     load(REPO)
-    assert locate(REPO, None, Parts.WEIGHTS).path.name == COMMIT != hub.commit
+    assert locate(REPO, None, Needed.WEIGHTS).path.name == COMMIT != hub.commit
 
 
 @pytest.mark.parametrize(
@@ -225,7 +225,7 @@ def test_a_gguf_model_in_parts_is_downloaded_whole(hub, load):
     ],
 )
 def test_an_address_names_a_model_too(hub, address, name):
-    assert locate(address, None, Parts.WEIGHTS).path == locate(name, None, Parts.WEIGHTS).path
+    assert locate(address, None, Needed.WEIGHTS).path == locate(name, None, Needed.WEIGHTS).path
 
 
 @pytest.mark.parametrize("file", ["chat_template.jinja", "model-00002-of-00002.safetensors"])
@@ -242,7 +242,7 @@ def test_an_interrupted_download_says_so_and_carries_on_next_time(hub, load, mon
 
 def test_offline_a_cache_that_lacks_one_file_names_it(hub, load, monkeypatch):
     load(REPO)
-    folder = locate(REPO, None, Parts.WEIGHTS).path
+    folder = locate(REPO, None, Needed.WEIGHTS).path
     (folder / "model-00002-of-00002.safetensors").unlink()
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     with pytest.raises(ModelLoadError, match="model-00002-of-00002.safetensors is missing"):

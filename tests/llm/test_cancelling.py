@@ -10,9 +10,8 @@ import weakref
 
 import numpy as np
 import pytest
-from scaffold_cpu import EngineError
-from scaffold_cpu.llm.mailbox import Mailbox
-from scaffold_cpu.llm.result import unread_steps
+from scaffold_cpu import EngineError, GuidedDecodingParams, SamplingParams
+from scaffold_cpu.llm.router import Mailbox
 from support.checkpoints import random_weights
 from support.engines import tapped_llm
 from support.sampling import ENDLESS, exactly, random_prompt
@@ -99,39 +98,35 @@ def test_a_request_whose_submitter_was_interrupted_is_cancelled(load_tapped, lon
 
     def interrupted(requests):
         engine.inner.submit(requests)
+        wait_until(lambda: long_llm.stats().running)
         raise KeyboardInterrupt
 
     engine.submit = interrupted
     with pytest.raises(KeyboardInterrupt):
         long_llm.generate("a", ENDLESS)
-    wait_until(lambda: long_llm.stats().generated_tokens > 0)
     wait_until_idle(long_llm)
 
 
-def test_ctrl_c_does_not_wait_for_a_slow_batch_and_cancels_all_of_it(load_tapped, long_dir):
-    llm, engine = load_tapped(long_dir, max_batch_size=2)
-    was_raised, was_queued = threading.Event(), threading.Event()
+def test_ctrl_c_does_not_wait_for_a_slow_batch_and_none_of_it_runs(load_tapped, long_dir):
+    llm, engine = load_tapped(long_dir)
+    # Each grammar is another, and all of them would take long to compile.
+    guides = (GuidedDecodingParams(regex=f"(a?){{300}}b{{{count}}}") for count in range(5000))
+    params = [SamplingParams(guided_decoding=guide) for guide in guides]
 
-    def slow(requests):
-        signal.raise_signal(signal.SIGINT)
-        assert was_raised.wait(HANG_SECONDS)
-        request_ids = engine.inner.submit(requests)
-        was_queued.set()
-        return request_ids
+    def interrupted(requests):
+        threading.Timer(0.05, signal.raise_signal, [signal.SIGINT]).start()
+        engine.inner.submit(requests)
 
-    engine.submit = slow
+    engine.submit = interrupted
     with pytest.raises(KeyboardInterrupt):
-        llm.generate(["a"] * 500, ENDLESS)
-    was_raised.set()
+        llm.generate([[5]] * len(params), params)
 
-    assert was_queued.wait(HANG_SECONDS)
-    wait_until_idle(llm)
-    assert llm.stats().generated_tokens < 500 * 10
+    assert (llm.stats().waiting, llm.stats().prefill_tokens) == (0, 0)
 
 
 def test_a_reader_with_a_backlog_lets_other_coroutines_run(tiny_llm):
     stream = tiny_llm.generate_async("a", exactly(500), streaming=True)
-    wait_until(lambda: unread_steps(stream) == 500)
+    wait_until(lambda: stream._mailbox.backlog == 500)
 
     async def read_beside_another():
         reading = asyncio.create_task(read_all(stream))

@@ -3,16 +3,16 @@
 from dataclasses import fields
 
 import pytest
-from scaffold_cpu import SamplingParams
+from scaffold_cpu import SamplingParams, _native
 from scaffold_cpu.cli import options
-from scaffold_cpu.records.sampling_params import is_greedy
 from scaffold_cpu.scaffolding import GenerationTask, OpenaiWorker
-from scaffold_cpu.server.protocol import ChatBody, CompletionBody
+from scaffold_cpu.server.bodies import ChatBody, CompletionBody
 
 NAMES = {field.name for field in fields(SamplingParams)}
 # What only a program that holds the model can ask for, or the routes spell in OpenAI's way.
 LOCAL = {"pad_id", "return_context_logits", "prompt_logprobs", "exclude_input_from_output"}
-LOCAL |= {"logits_from"}
+# A client's pattern could be made slow to match, so the server takes no `stop_line`.
+LOCAL |= {"logits_from", "stop_line"}
 
 
 def test_the_server_takes_every_field_that_can_travel():
@@ -53,4 +53,4 @@ def test_greedy_means_what_it_does_to_the_engine(tiny_llm, given):
     params = SamplingParams(n=4, max_tokens=12, seed=0, ignore_eos=True, **given)
 
     samples = {tuple(output.token_ids) for output in tiny_llm.generate("a", params).outputs}
-    assert is_greedy(params) == (len(samples) == 1)
+    assert _native.Request([5], **given).is_greedy == (len(samples) == 1)

@@ -11,9 +11,9 @@ from contextlib import redirect_stdout, suppress
 
 from pydantic import BaseModel
 from scaffold_cpu.cli import main
-from scaffold_cpu.server import protocol
+from scaffold_cpu.server import bodies
 from scaffold_cpu.server.app import create_app
-from scaffold_cpu.server.settings import Settings
+from scaffold_cpu.server.settings import ServerSettings
 
 PACKAGES = (
     "scaffold_cpu",
@@ -23,10 +23,10 @@ PACKAGES = (
 )
 COMMANDS = ("ask", "chat", "eval", "run", "serve", "view")
 BODIES = {
-    "/v1/completions": protocol.CompletionBody,
-    "/v1/chat/completions": protocol.ChatBody,
-    "/tokenize": protocol.TokenizeBody,
-    "/detokenize": protocol.DetokenizeBody,
+    "/v1/completions": bodies.CompletionBody,
+    "/v1/chat/completions": bodies.ChatBody,
+    "/tokenize": bodies.TokenizeBody,
+    "/detokenize": bodies.DetokenizeBody,
 }
 
 
@@ -69,7 +69,9 @@ def _flags():
 
 
 def _routes():
-    for route in create_app(_NoModel(), Settings(model_name="none"), None, None, None).routes:
+    for route in create_app(
+        _NoModel(), ServerSettings(model_name="none"), None, None, None, None
+    ).routes:
         yield from (f"route {method} {route.path}" for method in route.methods)
     for path, body in BODIES.items():
         yield from (f"field {path} {name}" for name in _fields(body))

@@ -12,6 +12,8 @@ import pytest
 from scaffold_cpu import GuidedDecodingParams, Logprob, SamplingParams
 from scaffold_cpu.cli import main
 from scaffold_cpu.evaluation import read_run
+from scaffold_cpu.scaffolding import CpuWorker
+from support.waiting import run_python
 
 STORED = Path(__file__).parent / "ad84c09"
 RUN = ("--strategy", "vote", "--samples", "1,3", "--max-tokens", "60")
@@ -93,7 +95,7 @@ def rows_of(store):
         return set(database.execute("SELECT key, record FROM samples"))
 
 
-def test_the_store_takes_new_samples_and_keeps_the_old_ones(tmp_path, load, tiny_dir):
+def test_the_store_takes_new_samples_and_keeps_the_old_ones(tmp_path, load, tiny_dir, caplog):
     store = shutil.copy(STORED / "samples.sqlite", tmp_path)
     old, params = rows_of(store), SamplingParams(max_tokens=4, ignore_eos=True)
 
@@ -102,4 +104,20 @@ def test_the_store_takes_new_samples_and_keeps_the_old_ones(tmp_path, load, tiny
             llm.generate([5, 6], params)
             assert llm.stats().replayed_tokens == replayed
 
+    assert caplog.text.count(f"its {len(old)} samples are of another release") == 1
     assert old and old < rows_of(store)
+
+
+def test_a_task_still_leaves_its_defaults_to_the_worker(records, tiny_llm):
+    worker = CpuWorker(tiny_llm, sampling_params={"frequency_penalty": 0.5, "stop": ["x"]})
+
+    params = worker.convert_task_params(records["task"])
+
+    assert (params.frequency_penalty, params.stop) == (0.5, ["x"])
+
+
+def test_the_pickles_open_in_a_process_that_has_imported_nothing():
+    files = STORED.parent.glob("*/*.pickle")
+    program = "import pickle, sys; print(len(pickle.load(open(sys.argv[1], 'rb'))))"
+
+    assert all(int(run_python(program, file).stdout) for file in files)

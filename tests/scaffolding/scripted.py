@@ -6,14 +6,11 @@ import copy
 from scaffold_cpu import Logprob
 from scaffold_cpu.scaffolding import (
     Controller,
-    GenerationTask,
     NativeGenerationController,
     ScaffoldingLlm,
-    StreamGenerationTask,
     TaskStatus,
-    Worker,
 )
-from scaffold_cpu.scaffolding.workers.stream import Handle, step_stream
+from scaffold_cpu.scaffolding.workers.model import Generation, ModelWorker
 from support.waiting import HANG_SECONDS
 
 GENERATION = NativeGenerationController.WorkerTag.GENERATION
@@ -29,7 +26,7 @@ class Characters:
         return "".join(map(chr, token_ids))
 
 
-class ScriptedWorker(Worker):
+class ScriptedWorker(ModelWorker):
     """Gives each new task the next reply: a text, an exception, or None to wait for ever.
 
     The script may also be a function of the task. A token is a character. The model is unsure
@@ -37,6 +34,7 @@ class ScriptedWorker(Worker):
     """
 
     def __init__(self, script):
+        super().__init__(None)
         replies = None if callable(script) else iter(script)
         self.reply_to = script if callable(script) else lambda task: next(replies)
         self.seen = []
@@ -49,37 +47,36 @@ class ScriptedWorker(Worker):
             raise reply
         return _Recital(reply, self.cancelled)
 
-    async def _generate(self, task):
-        await (await self._start(task)).finish(task)
-        return TaskStatus.SUCCESS
-
-    async def _step(self, task):
-        return await step_stream(task, lambda: self._start(task))
-
-    task_handlers = {GenerationTask: _generate, StreamGenerationTask: _step}
+    _start_chat = identity = stats = None
 
 
-class _Recital(Handle):
-    def __init__(self, text, cancelled):
-        self.text, self.shown, self.cancelled, self._counted = text, 0, cancelled, 0
+class _Recital(Generation):
+    def __init__(self, whole, cancelled):
+        super().__init__()
+        self.whole, self.cancelled = whole, cancelled
 
     @property
     def finished(self):
-        return self.text is not None and self.shown >= len(self.text)
+        return self.finish_reason is not None
 
     async def advance(self, task, num_tokens):
-        await asyncio.sleep(3600 if self.text is None else 0)
-        self.shown += num_tokens
-        text = task.output_str = self.text[: self.shown]
-        task.output_tokens = Characters().encode(text)
-        task.logprobs = [_scores(character) for character in text]
-        task.cumulative_logprob = sum(scores[0].logprob for scores in task.logprobs)
-        task.finish_reason = "stop" if self.finished else None
-        self._count(task, len(text))
+        """In one go, so that a test decides the order in which samples end."""
+        await self._receive(num_tokens)
+        self._count(task)
+        self._fill(task)
 
-    async def cancel(self, task):
+    async def _receive(self, num_tokens):
+        await asyncio.sleep(3600 if self.whole is None else 0)
+        self.text = self.whole[: len(self.text) + num_tokens]
+        self.token_ids = Characters().encode(self.text)
+        self.logprobs = [_scores(character) for character in self.text]
+        self.cumulative_logprob = sum(scores[0].logprob for scores in self.logprobs)
+        self.finish_reason = "stop" if self.text == self.whole else None
+        self.totals["generated_tokens"] = len(self.text)
+
+    async def _abort(self):
         if not self.finished:
-            self.cancelled.append(self.text)
+            self.cancelled.append(self.whole)
 
 
 def _scores(character):

@@ -1,7 +1,7 @@
 import pytest
 from scaffold_cpu import Tokenizer
 from scaffold_cpu.scaffolding import CpuWorker, ScaffoldingLlm, Strategy, chat_prompt
-from scaffold_cpu.scaffolding.strategies import STRATEGY_NAMES
+from scaffold_cpu.scaffolding.methods.strategy import STRATEGY_NAMES
 from support.checkpoints import write_checkpoint
 from support.vocabularies import BOS, byte_level
 
@@ -63,7 +63,7 @@ def test_each_strategy_repeats_from_text_or_ids_and_accounts_for_every_token(llm
         ("no_such_module_here:make", {}, "No module named"),
         ("{file}:missing", {}, "has no function missing"),
         ("{file}:plain", {"samples": 2}, "cannot use samples"),
-        ("{file}:plain", {"sampling_params": {"seed": 1}}, "cannot use seed"),
+        ("{file}:plain", {"sampling_params": {"top_k": 1}}, "cannot use top_k"),
         ("{file}:with_workers", {}, "samples"),
     ],
 )

@@ -2,11 +2,11 @@
 
 import json
 import pickle
-import re
 
 import pytest
 from scaffold_cpu import SamplingParams
 from scaffold_cpu.cli import main
+from scaffold_cpu.hub.location import advised_sampling
 from scaffold_cpu.scaffolding import (
     BestOfNController,
     CpuWorker,
@@ -16,9 +16,7 @@ from scaffold_cpu.scaffolding import (
     ScaffoldingOutput,
     StreamGenerationTask,
 )
-from scaffold_cpu.scaffolding.defaults import model_defaults
-from scaffold_cpu.scaffolding.strategies import STRATEGY_NAMES
-from scaffold_cpu.scaffolding.workers.stopping import StoppingWorker
+from scaffold_cpu.scaffolding.methods.strategy import STRATEGY_NAMES
 from scaffolding.scripted import Characters, Following, ScriptedWorker, answer, run
 from support.checkpoints import write_json
 from support.thinking import MUSINGS, REPLY, write_thinking_model
@@ -79,9 +77,10 @@ def test_white_space_alone_cuts_the_thinking_of_a_task_into_steps(thinker):
 
 
 def test_a_sample_ends_at_the_answer_line_of_its_reply(thinker):
-    with CpuWorker(thinker, sampling_params={"max_thinking_tokens": 8}) as worker:
-        stopping = StoppingWorker(worker, [], re.compile(r"#### \d"))
-        output = run(stopping, GenerationTask(input_str="<think>")).create_scaffolding_output()
+    with CpuWorker(
+        thinker, sampling_params={"max_thinking_tokens": 8, "stop_line": r"#### \d"}
+    ) as worker:
+        output = run(worker, GenerationTask(input_str="<think>")).create_scaffolding_output()
 
     assert (output.reply, output.finish_reason) == ("".join(REPLY[:2]), "stop")
 
@@ -123,8 +122,8 @@ def test_dynasor_probes_less_often_while_the_model_thinks(opening, length):
     assert output.text.index("\n") == length
 
 
-def test_a_stream_grows_its_lists_in_place_unless_the_controller_kept_them(tiny_llm):
-    kept, homes = [], set()
+def test_the_lists_that_a_controller_has_kept_of_a_stream_do_not_grow(tiny_llm):
+    kept = []
 
     def steps(task):
         vars(task).update(ignore_eos=True, max_tokens=30, num_logprobs=0)
@@ -133,11 +132,9 @@ def test_a_stream_grows_its_lists_in_place_unless_the_controller_kept_them(tiny_
             yield [stream]
             kept.append(stream.logprobs)
             stream.output_tokens[0] = -1
-            homes.add(id(stream.output_tokens))
         task.output_tokens = stream.output_tokens
 
     assert answer(Following(steps), CpuWorker(tiny_llm)).outputs[0].token_ids[0] == -1
-    assert len(homes) == 1
     assert list(map(len, kept)) == list(range(1, 31))
 
 
@@ -170,10 +167,10 @@ def test_the_models_advice_applies_where_the_user_gives_none(checkpoint, capsys)
         main(["ask", "Q", "--model", str(folder), "--max-tokens", "8", "--json", *options])
         return len(json.loads(capsys.readouterr().out)["metadata"]["votes"])
 
-    assert model_defaults(folder, None, {}, thinks=False) == advice | {"max_tokens": 512}
+    assert advised_sampling(folder, None) == advice
     with pytest.warns(UserWarning, match="copies of one greedy"):
         assert votes() == 1
     assert votes("--top-k", "0", "--seed", "0") > 1
     assert SamplingParams().temperature is None
     write_json(folder / "generation_config.json", advice | {"do_sample": False})
-    assert model_defaults(folder, None, {}, thinks=False) == {"max_tokens": 512}
+    assert advised_sampling(folder, None) == {}

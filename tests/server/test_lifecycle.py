@@ -17,11 +17,11 @@ ENDLESS = {"prompt": "Once", "max_tokens": None, "ignore_eos": True}
 # The command line, with a signal that makes the looper panic.
 WITH_PANIC_SIGNAL = """
 import gc, signal, sys
-from scaffold_cpu import Looper
+from scaffold_cpu import LLM
 from scaffold_cpu.cli import main
 
 def panic(*_):
-    next(item for item in gc.get_objects() if type(item) is Looper)._engine.inject_panic()
+    next(item for item in gc.get_objects() if type(item) is LLM).router.engine.inject_panic()
 
 signal.signal(signal.SIGUSR1, panic)
 sys.exit(main())

@@ -12,8 +12,8 @@ from types import SimpleNamespace
 import psutil
 import pytest
 from scaffold_cpu import EngineError
-from scaffold_cpu.server.health import Health
-from scaffold_cpu.server.work.threads import Threads
+from scaffold_cpu.server.jobs import Threads
+from scaffold_cpu.server.monitoring import Health
 from support.serving import serving
 from support.waiting import HANG_SECONDS, wait_until
 

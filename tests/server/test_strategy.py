@@ -7,7 +7,7 @@ import pytest
 from goldens.families.cases import HERE as FAMILIES
 from scaffold_cpu import GuidedDecodingParams
 from scaffold_cpu.scaffolding import CpuWorker, ScaffoldingLlm, Strategy, chat_prompt
-from scaffold_cpu.scaffolding.strategies import STRATEGY_NAMES
+from scaffold_cpu.scaffolding.methods.strategy import STRATEGY_NAMES
 from support.replying import ADD, HERMES_TEMPLATE, THINKING_CALL, write_replying_model
 from support.serving import MODEL, serving
 from support.waiting import wait_until

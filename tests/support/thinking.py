@@ -1,5 +1,8 @@
 """Checkpoints that think before they answer."""
 
+from scaffold_cpu import SamplingParams
+from scaffold_cpu.text.thinking import thinking_rule
+
 from support.checkpoints import scripted_weights, write_checkpoint
 from support.vocabularies import EOS, byte_ids, byte_level
 
@@ -28,3 +31,7 @@ def write_thinking_model(folder, *, special_markers=False):
     write_checkpoint(folder, weights=weights, tokenizer=tokenizer)
     (folder / "chat_template.jinja").write_text(TEMPLATE)
     return folder
+
+
+def leaves_thinking_open(tokenizer, token_ids):
+    return thinking_rule(tokenizer, token_ids, SamplingParams(), len(token_ids)).open

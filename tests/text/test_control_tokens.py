@@ -7,8 +7,8 @@ import random
 import pytest
 from scaffold_cpu import LLM, RequestError, SamplingParams
 from scaffold_cpu.scaffolding import ChatTask, CpuWorker, chat_prompt
-from scaffold_cpu.text.chat import prepare_chat
-from scaffold_cpu.text.chat.reply import Thinking
+from scaffold_cpu.text.chat.parser import ThinkingState
+from scaffold_cpu.text.chat.prepare import prepare_chat
 from support.checkpoints import write_checkpoint
 from support.replying import HERMES_TEMPLATE
 from support.vocabularies import BOS, byte_ids, byte_level
@@ -108,7 +108,10 @@ def test_only_the_assistant_can_leave_the_thinking_open(llm):
             llm.tokenizer, messages, None, chat_template_kwargs=options
         ).format.thinking
 
-    assert (thinking("user"), thinking("assistant")) == (Thinking.UNEXPECTED, Thinking.STARTED)
+    assert (thinking("user"), thinking("assistant")) == (
+        ThinkingState.UNEXPECTED,
+        ThinkingState.STARTED,
+    )
 
 
 def test_a_template_that_complains_quotes_the_text_as_it_was(llm):

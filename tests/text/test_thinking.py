@@ -2,12 +2,8 @@
 
 import pytest
 from scaffold_cpu import RequestError
-from scaffold_cpu.text.thinking import (
-    ends_in_thinking,
-    ids_end_in_thinking,
-    split_thinking,
-    thinking_variables,
-)
+from scaffold_cpu.text.thinking import ends_in_thinking, split_thinking, thinking_variables
+from support.thinking import leaves_thinking_open
 
 
 @pytest.mark.parametrize(
@@ -23,7 +19,9 @@ from scaffold_cpu.text.thinking import (
     ],
 )
 def test_a_sample_is_split(text, began, parts):
-    assert split_thinking(text, began) == parts
+    split = split_thinking(text, began)
+
+    assert (split.thinking, split.reply, split.unfinished) == parts
 
 
 @pytest.mark.parametrize(
@@ -43,7 +41,7 @@ def test_a_prompt_may_leave_the_thinking_open(tiny_llm, prompt, is_open):
     tokenizer = tiny_llm.tokenizer
 
     assert ends_in_thinking(prompt) == is_open
-    assert ids_end_in_thinking(tokenizer, tokenizer.encode(prompt)) == is_open
+    assert leaves_thinking_open(tokenizer, tokenizer.encode(prompt)) == is_open
 
 
 def test_an_unknown_effort_is_refused():
@@ -55,6 +53,6 @@ def test_a_call_in_channels_keeps_the_header_that_names_its_tool():
     call = "<|channel|>commentary to=functions.add<|message|>{}"
     text = f"<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant{call}"
 
-    thinking, reply, unfinished = split_thinking(text)
+    split = split_thinking(text)
 
-    assert (thinking, unfinished) == ("Hm.", False) and reply.endswith(call)
+    assert (split.thinking, split.unfinished) == ("Hm.", False) and split.reply.endswith(call)

@@ -4,7 +4,7 @@ import re
 import zlib
 
 import pytest
-from scaffold_cpu.view import check_page_path, page_html, write_page
+from scaffold_cpu.view.page import check_page_path, page_html, write_page
 from view.runs import run_of, voted
 
 

@@ -2,8 +2,8 @@
 
 import pytest
 from scaffold_cpu.scaffolding import GenerationTask, StreamGenerationTask, note
-from scaffold_cpu.scaffolding.runtime.result import write_result_page
-from scaffold_cpu.view import page_html, write_page
+from scaffold_cpu.scaffolding.runtime.result import result_page
+from scaffold_cpu.view.page import page_html, write_page
 from scaffolding.scripted import GENERATION, Following, ScriptedWorker, answer
 from support.waiting import wait_until
 from view.browser import chromium
@@ -29,7 +29,7 @@ def show(browser, tmp_path):
         if isinstance(content, list):
             write_page(path, page_html(content))
         else:
-            write_result_page(content, path, "The question")
+            write_page(path, result_page(content, "The question"))
         return browser.open(path, **options)
 
     yield show

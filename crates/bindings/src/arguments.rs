@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use cpu_looper::{Grammar, Options, SamplingParams, Thinking};
 use pyo3::prelude::*;
-use pyo3::types::{PyBool, PyMapping, PySequence, PyString};
+use pyo3::types::{PyBool, PyDict, PyMapping, PySequence, PyString};
 
 use crate::communicator::PythonCommunicator;
 use crate::errors::{RequestError, to_python};
@@ -57,6 +57,12 @@ impl<'py> Field<'py> {
 
     fn number(&self) -> PyResult<f64> {
         self.numeric("a number")
+    }
+
+    /// OpenAI's clients send signed seeds.
+    fn seed(&self) -> PyResult<u64> {
+        let signed = self.numeric::<i64>("").map(i64::cast_unsigned);
+        signed.or_else(|_| self.numeric("a whole number of 64 bits"))
     }
 
     fn flag(&self) -> PyResult<bool> {
@@ -120,12 +126,13 @@ impl<'py> Field<'py> {
     }
 
     fn thinking(&self) -> PyResult<Thinking> {
-        let part = |name: &str| PyResult::Ok(Field::new(name, self.value.get_item(name)?));
+        let part = |name: &str| PyResult::Ok(Field::new(name, self.value.getattr(name)?));
         Ok(Thinking {
             start: part("start")?.text()?,
             end: part("end")?.text()?,
             header_end: part("header_end")?.read("a string or None")?,
             open: part("open")?.flag()?,
+            keeps_markers: part("keeps_markers")?.flag()?,
             closings: part("closings")?.read("lists of token ids")?,
         })
     }
@@ -141,47 +148,58 @@ impl<'py> Field<'py> {
     }
 }
 
-pub fn sampling_params(fields: Bound<'_, PyAny>) -> PyResult<SamplingParams> {
-    let mut params = SamplingParams::default();
-    for field in Field::new("sampling_params", fields).fields()? {
-        match field.name.as_str() {
-            "max_tokens" => params.max_tokens = Some(field.count()?),
-            "min_tokens" => params.min_tokens = field.count()?,
-            "temperature" => params.temperature = Some(field.number()?),
-            "top_k" => params.top_k = Some(field.count()?),
-            "top_p" => params.top_p = Some(field.number()?),
-            "min_p" => params.min_p = Some(field.number()?),
-            "repetition_penalty" => params.repetition_penalty = field.number()?,
-            "frequency_penalty" => params.frequency_penalty = field.number()?,
-            "presence_penalty" => params.presence_penalty = field.number()?,
-            "logit_bias" => params.logit_bias = field.biases()?,
-            "seed" => {
-                // OpenAI's clients send signed seeds.
-                let signed = field.numeric::<i64>("").map(i64::cast_unsigned);
-                params.seed = Some(signed.or_else(|_| field.numeric("a whole number of 64 bits"))?);
-            }
-            "n" => params.n = field.count()?,
-            "stop" => params.stop = field.texts()?,
-            "stop_token_ids" => params.stop_token_ids = field.token_ids()?,
-            "end_id" => params.end_id = Some(field.token_id()?),
-            "ignore_eos" => params.ignore_eos = field.flag()?,
-            "logprobs" => params.logprobs = Some(field.count()?),
-            "prompt_logprobs" => params.prompt_logprobs = Some(field.count()?),
-            "return_context_logits" => params.return_context_logits = field.flag()?,
-            "logits_from" => params.logits_from = Some(field.numeric("a whole number")?),
-            "skip_special_tokens" => params.skip_special_tokens = field.flag()?,
-            "thinking" => params.thinking = Some(field.thinking()?),
-            "max_thinking_tokens" => params.max_thinking_tokens = Some(field.count()?),
-            "stop_in_thinking" => params.stop_in_thinking = field.flag()?,
-            "sample_index" => params.sample_index = field.count()?,
-            "resume" => params.resume = field.token_ids()?,
-            "guided_decoding" => params.guided_decoding = Some(field.grammar()?),
-            name => {
-                return Err(RequestError::new_err(format!("there is no sampling field {name:?}")));
-            }
+/// Sets the given fields of `params`. `None` sets one to its default.
+pub fn set_sampling_fields(
+    params: &mut SamplingParams,
+    fields: Option<&Bound<'_, PyDict>>,
+) -> PyResult<()> {
+    for (name, value) in fields.into_iter().flatten() {
+        let field = Field::new(name.to_string(), value);
+        macro_rules! set_one_of {
+            ($($name:ident = $value:expr,)+) => {
+                match field.name.as_str() {
+                    $(stringify!($name) if field.value.is_none() => {
+                        params.$name = SamplingParams::default().$name
+                    }
+                    stringify!($name) => params.$name = $value,)+
+                    name => {
+                        return Err(RequestError::new_err(format!("there is no sampling field {name:?}")));
+                    }
+                }
+            };
+        }
+        set_one_of! {
+            max_tokens = Some(field.count()?),
+            min_tokens = field.count()?,
+            temperature = Some(field.number()?),
+            top_k = Some(field.count()?),
+            top_p = Some(field.number()?),
+            min_p = Some(field.number()?),
+            repetition_penalty = field.number()?,
+            frequency_penalty = field.number()?,
+            presence_penalty = field.number()?,
+            logit_bias = field.biases()?,
+            seed = Some(field.seed()?),
+            n = field.count()?,
+            stop = field.texts()?,
+            stop_line = Some(field.text()?),
+            stop_token_ids = field.token_ids()?,
+            end_id = Some(field.token_id()?),
+            ignore_eos = field.flag()?,
+            logprobs = Some(field.count()?),
+            prompt_logprobs = Some(field.count()?),
+            return_context_logits = field.flag()?,
+            logits_from = Some(field.numeric("a whole number")?),
+            skip_special_tokens = field.flag()?,
+            thinking = Some(field.thinking()?),
+            max_thinking_tokens = Some(field.count()?),
+            stop_in_thinking = field.flag()?,
+            sample_index = field.count()?,
+            resume = field.token_ids()?,
+            guided_decoding = Some(field.grammar()?),
         }
     }
-    Ok(params)
+    Ok(())
 }
 
 pub fn options(fields: Bound<'_, PyAny>) -> PyResult<Options> {

@@ -6,11 +6,11 @@ use std::time::{Duration, Instant};
 
 use cpu_looper::{Error, Looper};
 use pyo3::prelude::*;
-use pyo3::types::PyDict;
 
-use crate::arguments::{self, Field};
+use crate::arguments;
 use crate::errors::{EngineError, RequestError, detached, to_python};
-use crate::steps;
+use crate::records;
+use crate::request::Request;
 use crate::tokenizer::Tokenizer;
 
 /// How often a wait returns to Python to see whether Ctrl-C was pressed.
@@ -29,19 +29,11 @@ pub fn refuse_forked_child() -> PyResult<()> {
     ))
 }
 
-/// Builds a dict from fields of a struct, under their own names.
-macro_rules! dict_of {
-    ($py:expr, $source:expr, [$($field:ident),+]) => {{
-        let dict = PyDict::new($py);
-        $(dict.set_item(stringify!($field), &$source.$field)?;)+
-        dict
-    }};
-}
-
 #[pyclass(frozen, module = "scaffold_cpu._native")]
 pub struct Engine {
     /// Taken only on drop.
     looper: Option<Looper>,
+    classes: Py<PyAny>,
 }
 
 impl Engine {
@@ -54,7 +46,12 @@ impl Engine {
 #[pymethods]
 impl Engine {
     #[new]
-    fn new(py: Python<'_>, path: PathBuf, options: Bound<'_, PyAny>) -> PyResult<Self> {
+    fn new(
+        py: Python<'_>,
+        path: PathBuf,
+        options: Bound<'_, PyAny>,
+        classes: Py<PyAny>,
+    ) -> PyResult<Self> {
         refuse_forked_child()?;
         let mut options = arguments::options(options)?;
         let raised = Arc::new(OnceLock::new());
@@ -66,7 +63,7 @@ impl Engine {
         let looper = detached(py, Error::Load, || Looper::new(&path, &options));
         match raised.get() {
             Some(error) => Err(error.clone_ref(py)),
-            None => Ok(Self { looper: Some(looper?) }),
+            None => Ok(Self { looper: Some(looper?), classes }),
         }
     }
 
@@ -75,44 +72,35 @@ impl Engine {
         Ok(Tokenizer(self.looper()?.tokenizer().clone()))
     }
 
-    fn model_info<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
-        let info = self.looper()?.info();
-        Ok(dict_of!(
-            py,
-            info,
-            [
-                vocab_size,
-                max_seq_len,
-                end_ids,
-                num_labels,
-                head,
-                weight_bytes,
-                kv_page_tokens,
-                kv_page_bytes,
-                kv_tokens,
-                state_bytes
-            ]
-        ))
+    fn model_info<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        records::model_info(self.classes.bind(py), self.looper()?.info())
     }
 
-    fn submit(
-        &self,
-        py: Python<'_>,
-        requests: Vec<(Bound<'_, PyAny>, Bound<'_, PyAny>)>,
-    ) -> PyResult<Vec<u64>> {
-        let looper = self.looper()?;
-        let convert = |(prompt, fields)| {
-            Ok((Field::new("the prompt", prompt).token_ids()?, arguments::sampling_params(fields)?))
-        };
-        let requests = requests.into_iter().map(convert).collect::<PyResult<_>>()?;
-        detached(py, Error::Request, || looper.submit(requests))
+    fn submit(&self, py: Python<'_>, requests: Vec<Py<Request>>) -> PyResult<()> {
+        let (looper, mut checked) = (self.looper()?, Vec::new());
+        // Many grammars take long to compile, and Ctrl-C must not have to wait for them all.
+        while checked.len() < requests.len() {
+            let start = Instant::now();
+            detached(py, Error::Request, || {
+                let in_time = |_: &_| start.elapsed() < SIGNAL_INTERVAL;
+                for request in requests[checked.len()..].iter().take_while(in_time) {
+                    checked.push(looper.check(request.get().submission.clone())?);
+                }
+                Ok(())
+            })?;
+            py.check_signals()?;
+        }
+        looper.queue(checked).map(drop).map_err(to_python)
     }
+
+    /// This engine computes every request without waiting to be asked.
+    fn want(&self, _request_id: u64, _steps: f64) {}
 
     fn pull_tokens<'py>(
         &self,
         py: Python<'py>,
         timeout: Option<f64>,
-    ) -> PyResult<Vec<Bound<'py, PyDict>>> {
+    ) -> PyResult<Vec<Bound<'py, PyAny>>> {
         let (looper, start) = (self.looper()?, Instant::now());
         let timeout = match timeout.unwrap_or(f64::INFINITY) {
             seconds if seconds >= 0.0 => {
@@ -124,7 +112,11 @@ impl Engine {
             let wait = timeout.saturating_sub(start.elapsed()).min(SIGNAL_INTERVAL);
             let pulled = detached(py, Error::Engine, || looper.pull_tokens(Some(wait)))?;
             if !pulled.is_empty() || start.elapsed() >= timeout {
-                return pulled.into_iter().map(|step| steps::to_dict(py, step)).collect();
+                let width = looper.info().num_labels.unwrap_or(looper.info().vocab_size);
+                return pulled
+                    .into_iter()
+                    .map(|step| records::step(self.classes.bind(py), step, width))
+                    .collect();
             }
             py.check_signals()?;
         }
@@ -135,27 +127,9 @@ impl Engine {
         Ok(())
     }
 
-    fn stats<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
+    fn stats<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
         let looper = self.looper()?;
-        let (stats, info) = (looper.stats().map_err(to_python)?, looper.info());
-        let dict = dict_of!(
-            py,
-            stats,
-            [
-                running,
-                waiting,
-                prefill_tokens,
-                cached_tokens,
-                generated_tokens,
-                drafted_tokens,
-                accepted_tokens,
-                preemptions,
-                kv_pages_in_use
-            ]
-        );
-        dict.update(dict_of!(py, info, [isa, num_threads]).as_mapping())?;
-        dict.set_item("kv_pages_total", info.kv_pages)?;
-        Ok(dict)
+        records::stats(self.classes.bind(py), &looper.stats().map_err(to_python)?, looper.info())
     }
 
     fn shutdown(&self, py: Python<'_>) {

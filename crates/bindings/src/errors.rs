@@ -8,6 +8,7 @@ use pyo3::exceptions::{PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
 
 create_exception!(scaffold_cpu, RequestError, PyValueError, "A request or option was refused.");
+create_exception!(scaffold_cpu._native, PromptTooLong, RequestError, "A prompt does not fit.");
 create_exception!(scaffold_cpu, ModelLoadError, PyRuntimeError, "A model could not be loaded.");
 create_exception!(
     scaffold_cpu._native,
@@ -17,9 +18,16 @@ create_exception!(
 );
 create_exception!(scaffold_cpu, EngineError, PyRuntimeError, "The engine failed or has stopped.");
 
+/// An error's `code` says what kind it is, by OpenAI's name for that.
+pub fn add_codes(py: Python<'_>) -> PyResult<()> {
+    py.get_type::<RequestError>().setattr("code", py.None())?;
+    py.get_type::<PromptTooLong>().setattr("code", "context_length_exceeded")
+}
+
 pub fn to_python(error: Error) -> PyErr {
     match error {
         Error::Request(message) => RequestError::new_err(message),
+        Error::PromptTooLong(message) => PromptTooLong::new_err(message),
         Error::Load(message) => ModelLoadError::new_err(message),
         Error::PeerLoad => PeerLoadError::new_err(error.to_string()),
         Error::Engine(message) => EngineError::new_err(message),

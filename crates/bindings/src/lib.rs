@@ -6,7 +6,8 @@ mod engine;
 mod errors;
 mod files;
 mod grammar;
-mod steps;
+mod records;
+mod request;
 mod tokenizer;
 
 use pyo3::prelude::*;
@@ -17,11 +18,13 @@ mod _native {
     #[pymodule_export]
     use crate::engine::{Engine, refuse_forked_child, serve_rank};
     #[pymodule_export]
-    use crate::errors::{EngineError, ModelLoadError, PeerLoadError, RequestError};
+    use crate::errors::{EngineError, ModelLoadError, PeerLoadError, PromptTooLong, RequestError};
     #[pymodule_export]
     use crate::files::{check_before_loading, gguf_parts, read_settings_text, shard_files};
     #[pymodule_export]
     use crate::grammar::{compact_json_schema, lark_literal};
+    #[pymodule_export]
+    use crate::request::Request;
     #[pymodule_export]
     use crate::tokenizer::Tokenizer;
 
@@ -29,7 +32,8 @@ mod _native {
     const MAX_UNFINISHED_SAMPLES: usize = cpu_looper::MAX_UNFINISHED_SAMPLES;
 
     #[pymodule_init]
-    fn add_version(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
+        errors::add_codes(module.py())?;
         module.add("__version__", env!("CARGO_PKG_VERSION"))
     }
 

@@ -43,7 +43,9 @@ pub use api::{
     Step, TokenScore,
 };
 pub use checkpoint::{gguf_parts, read_settings_text, read_tokenizer, shard_files};
-pub use engine::{Looper, MAX_UNFINISHED_SAMPLES, check_before_loading, serve_rank};
+pub use engine::{
+    Looper, MAX_UNFINISHED_SAMPLES, Request, Submission, check_before_loading, serve_rank,
+};
 pub use host::{default_threads, isa_name};
 pub use sampling::{Grammar, SamplingParams, compact_json_schema, lark_literal};
 pub use text::{Thinking, Tokenizer};

@@ -4,17 +4,21 @@ Each subcommand is a module whose `add_parser(subparsers)` adds its parser and s
 `handler`: a function of the parsed arguments that returns an exit status, or None for success.
 """
 
+import argparse
 import os
+import platform
 import sys
 from collections.abc import Sequence
 
-from scaffold_cpu import __version__
-from scaffold_cpu.cli import ask, chat, evaluate, info, run, serve, view
-from scaffold_cpu.cli.errors import Parser, run_reporting_mistakes
+from scaffold_cpu import __version__, _native
+
+from . import ask, chat, evaluate, run, serve, view
+from .options import DEFAULT_MODEL
+from .terminal import Parser, run_reporting_mistakes
 
 __all__ = ["main"]
 
-_SUBCOMMANDS = (ask, chat, evaluate, view, serve, run, info)
+_SUBCOMMANDS = (ask, chat, evaluate, view, serve, run)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -23,9 +27,25 @@ def main(argv: Sequence[str] | None = None) -> int:
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for subcommand in _SUBCOMMANDS:
         subcommand.add_parser(subparsers)
+    summary = "show the version, instruction set and thread count"
+    subparsers.add_parser("info", help=summary, description=summary).set_defaults(handler=_info)
     args = parser.parse_args(argv)
     # `python -m` looks for a user's modules in the current folder, but a console script does not.
     names_module = any(":" in str(getattr(args, option, "")) for option in ("strategy", "grader"))
     if names_module and os.getcwd() not in sys.path:
         sys.path.insert(0, os.getcwd())
     return run_reporting_mistakes(lambda: args.handler(args))
+
+
+def _info(args: argparse.Namespace) -> None:
+    isa, num_threads = _native.machine_info()
+    facts = {
+        "version": __version__,
+        "instruction set": isa,
+        "threads": num_threads,
+        "platform": f"{platform.system()} {platform.machine()}",
+        "python": platform.python_version(),
+        "default model": DEFAULT_MODEL,
+    }
+    for name, value in facts.items():
+        print(f"{name + ':':<17}{value}")

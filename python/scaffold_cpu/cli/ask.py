@@ -11,21 +11,20 @@ from typing import Any
 
 from tqdm import tqdm
 
-from scaffold_cpu import LLM
-from scaffold_cpu.cli import options
-from scaffold_cpu.cli.terminal import one_line, printable
+from scaffold_cpu.answers import ballot
 from scaffold_cpu.scaffolding import (
-    CpuWorker,
+    ModelWorker,
     ScaffoldingLlm,
     ScaffoldingResult,
-    chat_prompt,
+    answer_in,
+    result_page,
+    split_output,
+    total_in,
 )
-from scaffold_cpu.scaffolding.answers import ballot
-from scaffold_cpu.scaffolding.runtime.result import write_result_page
-from scaffold_cpu.scaffolding.strategies import answer_in
-from scaffold_cpu.scaffolding.tasks.conversation import with_question
-from scaffold_cpu.text.thinking import split_thinking
-from scaffold_cpu.view import check_page_path
+from scaffold_cpu.view import check_page_path, write_page
+
+from . import options
+from .terminal import one_line, printable
 
 _INSTRUCTION = "Think step by step, then give the final answer."
 _PROGRESS_SECONDS = 0.2
@@ -56,64 +55,51 @@ def _ask(args: argparse.Namespace) -> None:
     question = sys.stdin.read() if args.question == "-" else args.question
     if not question.strip():
         raise ValueError("the question is empty")
-    strategy = options.choose_strategy(args, options.sampling_options(args))
+    setup = options.setup_of(args, "raw" if args.raw else "chat")
+    strategy = setup.varied()
     if args.view:
         check_page_path(args.view)
-    defaults = strategy.model_defaults = options.defaults_for(args)
-
-    with (
-        options.load_worker(args, defaults) as worker,
-        strategy,
-        ScaffoldingLlm(*strategy.build(worker), seed=args.seed) as llm,
-    ):
-        prompt = question if args.raw else _as_chat(worker.llm, question, args)
+    with setup.worker() as worker, ScaffoldingLlm(*setup.build(strategy, worker)) as llm:
+        chat = [{"role": "user", "content": f"{question.strip()}\n{_INSTRUCTION}"}]
+        prompt = setup.prompt(worker.tokenizer, question if args.raw else chat, question.strip())
         started = time.perf_counter()
         result = llm.generate_async(prompt)
         try:
-            _wait_showing_progress(result, worker.llm, strategy.name)
+            _wait_showing_progress(result, worker, strategy.name)
             seconds = time.perf_counter() - started
         finally:
             # The page of a run that failed shows where.
             if args.view:
-                write_result_page(result, args.view, question)
-        local = (each for each in llm.workers.values() if isinstance(each, CpuWorker))
-        stats = [model.stats() for model in {worker.llm, *(each.llm for each in local)}]
-        own = worker.llm.stats()
+                write_page(args.view, result_page(result, question))
+        stats = worker.stats()
 
-    output = answer_in(result)
-    thinking, reply, unfinished = split_thinking(output.text, output.began_thinking)
+    output, trace = answer_in(result), result.trace.to_dict()
+    split = split_output(output)
     report = {
         "format_version": 1,
         "model": args.model,
         "strategy": strategy.name,
-        "answer": result.metadata.get("answer", ballot(reply, question)),
+        "answer": result.metadata.get("answer", ballot(split.reply, question)),
         "text": output.text,
-        "thinking": thinking,
-        "reply": reply,
-        "cut_off_thinking": unfinished,
+        "thinking": split.thinking,
+        "reply": split.reply,
+        "cut_off_thinking": split.unfinished,
         "finish_reason": output.finish_reason,
         "metadata": result.metadata,
         "generated_tokens": result.generated_tokens,
-        "prefill_tokens": sum(each.prefill_tokens for each in stats),
-        "cached_tokens": sum(each.cached_tokens for each in stats),
+        "prefill_tokens": total_in(trace, "prefill_tokens"),
+        "cached_tokens": total_in(trace, "cached_tokens"),
         "seconds": seconds,
         "tokens_per_second": result.generated_tokens / seconds,
-        "isa": own.isa,
-        "num_threads": own.num_threads,
+        "isa": stats.isa,
+        "num_threads": stats.num_threads,
     }
     print(json.dumps(report, default=str) if args.json else printable("\n".join(_lines(report))))
 
 
-def _as_chat(llm: LLM, question: str, args: argparse.Namespace) -> str | list[int]:
-    options.require_chat_template(llm.tokenizer)
-    content = f"{question.strip()}\n{_INSTRUCTION}"
-    system = [] if args.system is None else [{"role": "system", "content": args.system}]
-    messages = [*system, {"role": "user", "content": content}]
-    prompt = chat_prompt(llm.tokenizer, messages, **options.template_options(args))
-    return with_question(prompt, question.strip())
-
-
-def _wait_showing_progress(result: ScaffoldingResult, llm: LLM, name: str) -> ScaffoldingResult:
+def _wait_showing_progress(
+    result: ScaffoldingResult, worker: ModelWorker, name: str
+) -> ScaffoldingResult:
     # `disable=None` draws only on a terminal.
     with tqdm(desc=one_line(name), unit=" tokens", leave=False, disable=None) as progress:
         while True:
@@ -121,7 +107,7 @@ def _wait_showing_progress(result: ScaffoldingResult, llm: LLM, name: str) -> Sc
                 result.result(timeout=_PROGRESS_SECONDS)
             if result.finished:
                 return result.result()
-            stats = llm.stats()
+            stats = worker.stats()
             progress.set_postfix_str(f"{stats.running} running", refresh=False)
             progress.update(stats.generated_tokens - progress.n)
 

@@ -9,14 +9,21 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from scaffold_cpu.cli import options
-from scaffold_cpu.cli.terminal import one_line, printable
-from scaffold_cpu.evaluation import Failure, Report, compare, evaluate, plot, read_run
-from scaffold_cpu.evaluation.errors import FileError
-from scaffold_cpu.evaluation.experiment import SAMPLES_IN_FLIGHT
-from scaffold_cpu.evaluation.grader import GRADER_NAMES
-from scaffold_cpu.evaluation.printout import format_comparison
-from scaffold_cpu.scaffolding.strategies import SAMPLES_HELP
+from scaffold_cpu.evaluation import (
+    GRADER_NAMES,
+    SAMPLES_IN_FLIGHT,
+    Failure,
+    Report,
+    compare,
+    evaluate,
+    read_run,
+)
+from scaffold_cpu.records import FileError
+from scaffold_cpu.scaffolding import SAMPLES_HELP
+
+from . import options
+from .figures import check_plot_path, draw_comparison, format_comparison
+from .terminal import one_line, printable
 
 # What `--compare` can be used with when there is nothing to run.
 _COMPARISON_OPTIONS = ("compare", "plot", "json")
@@ -104,7 +111,7 @@ def _eval(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
     if args.ray_address is not None and not args.replicas:
         parser.error("--ray-address needs --replicas")
     if args.plot:
-        plot.check_plot_path(args.plot, _files_in_use(args))
+        check_plot_path(args.plot, _files_in_use(args))
     runs = {str(path): read_run(path) for path in args.compare or ()}
 
     printed: dict[str, Any] = {"format_version": 1}
@@ -124,7 +131,7 @@ def _eval(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
                     f"and {report.generated_tokens:,} generated"
                 )
         if args.plot:
-            plot.draw(comparison, args.plot)
+            draw_comparison(comparison, args.plot)
     finally:
         _report_failures(args.file, report.failures if report else [])
     return 1 if report and report.failures else 0

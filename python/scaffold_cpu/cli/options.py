@@ -3,20 +3,17 @@
 import argparse
 import json
 import re
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
-from scaffold_cpu import Tokenizer
-from scaffold_cpu.engine.source import ModelSource
-from scaffold_cpu.scaffolding import CpuWorker, Strategy
-from scaffold_cpu.scaffolding.defaults import (
+from scaffold_cpu.engine import EngineOptions
+from scaffold_cpu.scaffolding import (
     DEFAULT_MAX_TOKENS,
+    DEFAULT_SAMPLING,
     DEFAULT_THINKING_TOKENS,
-    model_defaults,
-    thinks_in_chat,
+    SAMPLES_HELP,
+    STRATEGY_NAMES,
+    Setup,
 )
-from scaffold_cpu.scaffolding.runtime.seeds import StrategySeed, check_seed
-from scaffold_cpu.scaffolding.strategies import DEFAULT_SAMPLING, SAMPLES_HELP, STRATEGY_NAMES
-from scaffold_cpu.text.thinking import thinking_variables
 
 Subparsers: TypeAlias = "argparse._SubParsersAction[Any]"
 
@@ -134,13 +131,6 @@ def add_chat_options(parser: argparse.ArgumentParser) -> None:
     add("--system", metavar="TEXT", help="the system message (default: the template's)")
 
 
-def template_options(args: argparse.Namespace) -> dict[str, Any]:
-    """The variables for the chat template."""
-    if getattr(args, "raw", False) and (args.no_think or args.system is not None):
-        raise ValueError("--no-think and --system need the chat template, which --raw skips")
-    return thinking_variables("none" if args.no_think else None)
-
-
 def add_strategy_options(parser: argparse.ArgumentParser, *, default: str | None) -> None:
     group = parser.add_argument_group("strategy")
     group.add_argument(
@@ -167,52 +157,27 @@ def add_strategy_options(parser: argparse.ArgumentParser, *, default: str | None
     )
 
 
-def given_strategy_options(args: argparse.Namespace) -> list[str]:
-    """The flags that were given, of those that mean nothing without a strategy."""
-    names = _given(args, "samples", "reward_model", "option")
-    return ["--" + name.replace("_", "-") for name in names]
-
-
 def strategy_options(args: argparse.Namespace) -> dict[str, Any]:
-    """The keywords that `Strategy` and `evaluate` share."""
+    """The keywords that `Setup.of` and `evaluate` share."""
     return {"options": dict(args.option or ()), "reward_model": args.reward_model}
 
 
-def choose_strategy(
-    args: argparse.Namespace, sampling_params: dict[str, Any], **answer_hooks: Any
-) -> Strategy:
-    """Call this before loading the model, so that a mistake costs no wait."""
-    check_seed(args.seed)
-    if "seed" in sampling_params:
-        # The request gets it too, so even a factory that takes no sampling_params is seeded.
-        sampling_params = sampling_params | {"seed": StrategySeed(args.seed)}
-    return Strategy(
-        args.strategy,
-        sampling_params=sampling_params,
+def setup_of(
+    args: argparse.Namespace, prompts: Literal["chat", "raw", "either"], **engine: Any
+) -> Setup:
+    for name in _given(args, "samples", "option") if args.strategy is None else ():
+        raise ValueError(f"--{name} needs --strategy")
+    return Setup.of(
+        args.model,
+        EngineOptions.of(args.model, engine_options(args) | engine),
+        sampling_params=sampling_options(args),
+        strategy=args.strategy,
         samples=args.samples,
-        engine_options=engine_options(args),
+        prompts=prompts,
+        system=args.system,
+        think=not args.no_think,
         **strategy_options(args),
-        **answer_hooks,
     )
-
-
-def defaults_for(args: argparse.Namespace) -> dict[str, Any]:
-    """The sampling settings of the model's worker. They also cover a user's own tasks."""
-    variables = template_options(args)
-    tokenizer = ModelSource(args.model, args.revision, args.tokenizer).load_tokenizer(
-        engine_options(args)
-    )
-    thinks = not getattr(args, "raw", False) and thinks_in_chat(tokenizer, variables)
-    return model_defaults(args.model, args.revision, sampling_options(args), thinks=thinks)
-
-
-def load_worker(args: argparse.Namespace, defaults: dict[str, Any]) -> CpuWorker:
-    return CpuWorker(args.model, sampling_params=defaults, **engine_options(args))
-
-
-def require_chat_template(tokenizer: Tokenizer) -> None:
-    if tokenizer.chat_template is None:
-        raise ValueError("the model has no chat template: use an instruction-tuned one, or --raw")
 
 
 def _add_group(

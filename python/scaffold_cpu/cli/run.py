@@ -7,10 +7,10 @@ import sys
 from functools import partial
 from typing import Any
 
-from scaffold_cpu.cli import options
-from scaffold_cpu.cli.terminal import one_line
-from scaffold_cpu.compat import install
-from scaffold_cpu.compat.runner import run_module, run_script
+from scaffold_cpu.compat import install, run_module, run_script
+
+from . import options
+from .terminal import one_line
 
 
 def add_parser(subparsers: options.Subparsers) -> None:
@@ -21,7 +21,7 @@ def add_parser(subparsers: options.Subparsers) -> None:
         description=f"{summary}. Whatever follows SCRIPT or MODULE is passed to it.",
         usage="%(prog)s [options] (SCRIPT | -m MODULE) [ARGS ...]",
         prog="scaffold-cpu run",
-        # Or the script's own --m would be an error, as an ambiguous abbreviation of ours.
+        # With abbreviations, a script's own --m would be refused as ambiguous.
         allow_abbrev=False,
     )
     parser.add_argument(

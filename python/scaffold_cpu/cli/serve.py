@@ -2,18 +2,15 @@
 
 import argparse
 import os
-from contextlib import ExitStack
-from dataclasses import replace
 from importlib.util import find_spec
 
-from scaffold_cpu.cli import options
-from scaffold_cpu.cli.plain_replies import base_strategy, require_usable, without_token_limits
-from scaffold_cpu.scaffolding import CpuWorker
-from scaffold_cpu.server.settings import RequestDefaults, Settings
+from scaffold_cpu.server import ServerSettings, serve
+
+from . import options
 
 _KEY_VARIABLE = "SCAFFOLD_CPU_API_KEY"
 _EXTRA = ("fastapi", "uvicorn", "prometheus_client")
-# By the name that each has in `Settings`.
+# By the name that each has in `ServerSettings`.
 _LIMITS = {
     "max_body_bytes": (options.byte_size, "SIZE", "of a request's body"),
     "max_n": (options.positive_int, "N", "choices in a request: n times its prompts"),
@@ -59,7 +56,7 @@ def add_parser(subparsers: options.Subparsers) -> None:
             "--" + name.replace("_", "-"),
             type=kind,
             metavar=metavar,
-            default=getattr(Settings, name),
+            default=getattr(ServerSettings, name),
             help=f"{meaning} (default: %(default)s)",
         )
     options.add_strategy_options(parser, default=None)
@@ -72,11 +69,7 @@ def add_parser(subparsers: options.Subparsers) -> None:
 def _serve(args: argparse.Namespace) -> None:
     if missing := [name for name in _EXTRA if find_spec(name) is None]:
         raise ImportError(f'serve needs {", ".join(missing)}: pip install ".[server]" in a clone')
-    from scaffold_cpu.server import process
-    from scaffold_cpu.server.work.strategy import StrategyRunner
-    from scaffold_cpu.server.work.threads import Threads
-
-    settings = Settings(
+    settings = ServerSettings(
         model_name=args.served_model_name or args.model,
         api_key=os.environ.get(_KEY_VARIABLE) if args.api_key is None else args.api_key,
         allowed_origins=tuple(args.allow_origin or ()),
@@ -85,26 +78,12 @@ def _serve(args: argparse.Namespace) -> None:
     if args.strategy is None and (sampling := options.sampling_options(args)):
         flag = "--" + next(iter(sampling)).replace("_", "-")
         raise ValueError(f"{flag} needs --strategy: without one, each request says how to sample")
-    with ExitStack() as stack:
-        strategy = stack.enter_context(base_strategy(args))
-        listener = stack.enter_context(process.bind(args.host, args.port))
-        strategy.model_defaults = model_defaults = options.defaults_for(args)
-        engine = options.engine_options(args) | {"sample_store": args.sample_store}
-        worker = stack.enter_context(
-            CpuWorker(args.model, sampling_params=model_defaults, **engine)
-        )
-        require_usable(worker.llm, args)
-        defaults = RequestDefaults(
-            # Without a strategy, a reply is as long as its request allows.
-            sampling=without_token_limits(model_defaults),
-            system=args.system,
-            template_variables=options.template_options(args),
-        )
-        settings = replace(settings, defaults=defaults)
-        threads, is_default = Threads(), args.strategy is not None
-        runner = StrategyRunner(strategy, worker, threads, is_default=is_default, seed=args.seed)
-        stack.callback(runner.shutdown)
-        process.serve(listener, worker.llm, settings, runner, threads)
+    serve(
+        settings,
+        options.setup_of(args, "either", sample_store=args.sample_store),
+        args.host,
+        args.port,
+    )
 
 
 def _port(text: str) -> int:

@@ -1,10 +1,26 @@
-"""Makes text from users and models safe to print."""
+"""What the commands print: text that is safe for a terminal, and one line for a mistake."""
 
+import argparse
+import os
 import re
 import sys
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NoReturn
+
+from scaffold_cpu import EngineError, ModelLoadError
+from scaffold_cpu.scaffolding import TaskError
 
 # Control characters other than tab and newline: a terminal would obey them.
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+# Anything else is a bug, ours or in a user's controller, and keeps its traceback.
+_MISTAKES = (ValueError, OSError, ImportError, ModelLoadError, EngineError, TaskError)
+_TRACEBACK_VARIABLE = "SCAFFOLD_CPU_TRACEBACK"
+
+# As a shell reports a death by SIGINT and by SIGPIPE.
+_INTERRUPTED, _PIPE_CLOSED = 130, 141
+_FORMAT_WARNING = warnings.formatwarning
 
 
 def printable(text: str) -> str:
@@ -16,3 +32,35 @@ def printable(text: str) -> str:
 
 def one_line(text: str) -> str:
     return printable(" ".join(text.split()))
+
+
+def _format_warning(message: Warning | str, category: Any, filename: str, *rest: Any) -> str:
+    """A line of our own source would tell the user nothing."""
+    if Path(filename).is_relative_to(Path(__file__).parents[1]):
+        return f"scaffold-cpu: warning: {one_line(str(message))}\n"
+    return _FORMAT_WARNING(message, category, filename, *rest)
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: error: {one_line(message)} (see {self.prog} --help)\n")
+
+
+def run_reporting_mistakes(command: Callable[[], int | None]) -> int:
+    warnings.formatwarning = _format_warning  # type: ignore[assignment]
+    try:
+        status = command() or 0
+        sys.stdout.flush()
+        return status
+    except KeyboardInterrupt:
+        print("scaffold-cpu: interrupted", file=sys.stderr)
+        return _INTERRUPTED
+    except BrokenPipeError:
+        # Python flushes stdout once more as it exits, which would fail in the same way.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _PIPE_CLOSED
+    except _MISTAKES as error:
+        if os.environ.get(_TRACEBACK_VARIABLE):
+            raise
+        print(f"scaffold-cpu: error: {one_line(str(error) or repr(error))}", file=sys.stderr)
+        return 1

@@ -6,14 +6,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from scaffold_cpu.cli import options
-from scaffold_cpu.cli.terminal import one_line
-from scaffold_cpu.evaluation.comparison import compare
-from scaffold_cpu.evaluation.errors import FileError
-from scaffold_cpu.evaluation.records import Result, Run, Sample
-from scaffold_cpu.evaluation.results import read_run
-from scaffold_cpu.scaffolding.runtime.tracing.decoding import thinking_length
+from scaffold_cpu.evaluation import Run, compare, read_run, with_common_fingerprints
+from scaffold_cpu.records import FileError
 from scaffold_cpu.view import check_page_path, page_html, write_page
+
+from . import options
+from .terminal import one_line
 
 
 def add_parser(subparsers: options.Subparsers) -> None:
@@ -32,8 +30,6 @@ def _view(args: argparse.Namespace) -> None:
         if not run.results:
             raise FileError(Path(path), "it has no results yet")
     figures = _figures(runs)
-    # Version 1 knew a problem by less, so beside such a file every run goes by that.
-    as_released = any(r.released_fingerprint is None for run in runs.values() for r in run.results)
     shown = [
         {
             "name": summary["name"],
@@ -42,9 +38,15 @@ def _view(args: argparse.Namespace) -> None:
             "settings": run.settings,
             "summary": summary,
             "curve": summary.pop("curve"),
-            "results": [_result(result, as_released) for result in run.results],
+            "results": [
+                # `asdict` would copy every trace.
+                vars(result) | {"samples": list(map(vars, result.samples))}
+                for result in run.results
+            ],
         }
-        for (path, run), summary in zip(runs.items(), figures["runs"], strict=True)
+        for (path, run), summary in zip(
+            with_common_fingerprints(runs).items(), figures["runs"], strict=True
+        )
     ]
     write_page(args.output, page_html(shown, figures["pairs"]))
     print(f"Wrote {one_line(str(args.output))}")
@@ -63,17 +65,3 @@ def _figures(runs: Mapping[str, Run]) -> dict[str, Any]:
         for key, run in runs.items()
     ]
     return {"runs": alone, "pairs": []}
-
-
-def _result(result: Result, as_released: bool) -> dict[str, Any]:
-    released = result.released_fingerprint if as_released else None
-    return _with_thinking(result) | {
-        "fingerprint": released or result.fingerprint,
-        "samples": [_with_thinking(sample) for sample in result.samples],
-    }
-
-
-def _with_thinking(record: Result | Sample) -> dict[str, Any]:
-    began = getattr(record, "ended_in_thinking", False) or None
-    # `asdict` would copy every trace.
-    return vars(record) | {"thinking": thinking_length(record.text, began)}

@@ -1,8 +1,7 @@
 """Runs code written for TensorRT-LLM on this engine. Nothing changes until `install` is called."""
 
-from scaffold_cpu._moved import keep_old_names
-from scaffold_cpu.compat.setup import install
+from .importer import install
+from .runner import run_module as run_module
+from .runner import run_script as run_script
 
 __all__ = ["install"]
-
-keep_old_names(__name__)

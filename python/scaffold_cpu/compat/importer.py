@@ -4,19 +4,68 @@ The real `tensorrt_llm/__init__.py` loads the GPU runtime, so it is never run. I
 stands a module whose `__path__` points into the checkout.
 """
 
-from collections.abc import Sequence
+import os
+import sys
+from collections.abc import Mapping, Sequence
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
 
-from scaffold_cpu.compat import modules
-from scaffold_cpu.compat.hooks import find_source
-from scaffold_cpu.compat.task_result import add_result
+from scaffold_cpu.records import Overrides, require_positive
+
+from .hooks import find_source
+from .modules import runtime_modules, scaffolding_modules
+from .substitutes import Substitutes
+from .task_result import add_result
 
 PACKAGE = "tensorrt_llm"
 
 _TASK_MODULE = f"{PACKAGE}.scaffolding.task"
+
+
+def install(
+    checkout: str | os.PathLike[str] | None = None,
+    *,
+    model: str | os.PathLike[str] | Mapping[str, str] | None = None,
+    max_tokens: int | None = None,
+) -> None:
+    """Make `import tensorrt_llm` work without a GPU, for the rest of this process.
+
+    With `checkout`, a clone of TensorRT-LLM, `tensorrt_llm.scaffolding` is the clone's own.
+    Without one it is `scaffold_cpu.scaffolding`, and `TRTLLMWorker` is `CpuWorker`.
+
+    `model` is loaded in place of every model that the code names; a mapping replaces only its
+    keys. `max_tokens` caps every request. Calling again is harmless, and changes only the
+    overrides that are given, but a process cannot switch to another checkout.
+    """
+    package = None if checkout is None else _find_package(checkout)
+    if max_tokens is not None:
+        require_positive(max_tokens=max_tokens)
+
+    installed = next((each for each in sys.meta_path if isinstance(each, UpstreamFinder)), None)
+    if installed is None:
+        if PACKAGE in sys.modules:
+            raise RuntimeError(f"{PACKAGE} is already imported: call install() before that")
+        sys.meta_path.insert(0, UpstreamFinder(package))
+    elif installed.package != package:
+        source = installed.package or "scaffold_cpu.scaffolding"
+        raise RuntimeError(f"{PACKAGE} already comes from {source}: restart Python to change that")
+
+    if not isinstance(substitutes := Overrides.active, Substitutes):
+        substitutes = Overrides.active = Substitutes()
+    if model is not None:
+        substitutes.set_models(model)
+    substitutes.max_tokens = max_tokens or substitutes.max_tokens
+
+
+def _find_package(checkout: str | os.PathLike[str]) -> Path:
+    """The `tensorrt_llm` folder, given either it or the root of the clone."""
+    root = Path(checkout).expanduser().resolve()
+    for package in (root / PACKAGE, root):
+        if package.name == PACKAGE and (package / "scaffolding" / "__init__.py").is_file():
+            return package
+    raise ValueError(f"{root} is not a TensorRT-LLM checkout: it has no {PACKAGE}/scaffolding")
 
 
 class UpstreamFinder(MetaPathFinder, Loader):
@@ -24,9 +73,9 @@ class UpstreamFinder(MetaPathFinder, Loader):
 
     def __init__(self, package: Path | None) -> None:
         self.package = package
-        self._stand_ins = modules.runtime(package)
+        self._stand_ins = runtime_modules(package)
         if package is None:
-            self._stand_ins |= modules.our_scaffolding()
+            self._stand_ins |= scaffolding_modules()
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None

@@ -9,8 +9,9 @@ from types import SimpleNamespace
 from typing import Any
 
 import scaffold_cpu
-from scaffold_cpu.compat.hooks import name_the_extra
-from scaffold_cpu.llm.llm import is_batch
+from scaffold_cpu.llm import is_batch
+
+from .hooks import name_the_extra
 
 _log = logging.getLogger("scaffold_cpu.compat")
 

@@ -1,16 +1,25 @@
-"""The contents of the stand-in modules."""
+"""The contents of the stand-in modules, with the helpers that only upstream has."""
 
+import json
 import logging
 import re
+import uuid
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from scaffold_cpu import CompletionOutput, Logprob, RequestError, scaffolding
-from scaffold_cpu.compat.llm import LLM, Config, GenerationResult, SamplingParams
-from scaffold_cpu.compat.task_result import RESULT
-from scaffold_cpu.compat.upstream_only import QueryCollector, system_prompt
-from scaffold_cpu.scaffolding.tasks.removed_result import RemovedResult
+from scaffold_cpu.records import parsed_arguments
+from scaffold_cpu.scaffolding import (
+    MCPCallTask,
+    RemovedResult,
+    Task,
+    TaskCollection,
+)
+
+from .llm import LLM, Config, GenerationResult, SamplingParams
+from .task_result import RESULT
 
 Modules = dict[str, dict[str, Any]]
 
@@ -65,7 +74,7 @@ def _version(package: Path | None) -> str:
     return "1.2.0+scaffold.cpu"
 
 
-def runtime(package: Path | None) -> Modules:
+def runtime_modules(package: Path | None) -> Modules:
     """What upstream's scaffolding imports from the rest of TensorRT-LLM."""
     configs = {"__getattr__": _config_class}
     llm_api = {"LLM": LLM, "SamplingParams": SamplingParams}
@@ -93,7 +102,7 @@ def runtime(package: Path | None) -> Modules:
     }
 
 
-def our_scaffolding() -> Modules:
+def scaffolding_modules() -> Modules:
     """`scaffold_cpu.scaffolding` under upstream's names."""
     RemovedResult.stand_in = RESULT
     names = {name: getattr(scaffolding, name) for name in scaffolding.__all__}
@@ -101,3 +110,43 @@ def our_scaffolding() -> Modules:
     names |= {"QueryCollector": QueryCollector, "system_prompt": system_prompt}
     files = {f"tensorrt_llm.scaffolding.{file}": names for file in _SCAFFOLDING_FILES}
     return {"tensorrt_llm.scaffolding": names, **files}
+
+
+class _NamedPrompt(str):
+    system_prompt_id: str
+
+    def format(self, *args: Any, **kwargs: Any) -> "_NamedPrompt":
+        return _named(super().format(*args, **kwargs), self.system_prompt_id)
+
+    def format_map(self, mapping: Any) -> "_NamedPrompt":
+        return _named(super().format_map(mapping), self.system_prompt_id)
+
+
+def system_prompt(content: str, *, name: str) -> str:
+    """The text, with a `system_prompt_id` that depends on `name` and survives formatting."""
+    return _named(content, str(uuid.uuid5(uuid.NAMESPACE_OID, name)))
+
+
+def _named(text: str, prompt_id: str) -> _NamedPrompt:
+    prompt = _NamedPrompt(text)
+    prompt.system_prompt_id = prompt_id
+    return prompt
+
+
+class QueryCollector(TaskCollection):
+    """Gathers the result of each tool call that has a `query` argument, across requests."""
+
+    file_name = "query_result.json"
+    query_dict: ClassVar[dict[str, str | None]] = {}
+
+    def after_yield(self, tasks: Sequence[Task]) -> None:
+        for call in (task for task in tasks if isinstance(task, MCPCallTask)):
+            match parsed_arguments(call.args):
+                case {"query": str(query)}:
+                    self.query_dict[query] = call.result_str
+
+    @staticmethod
+    def get_global_info() -> None:
+        """Write them to `file_name`."""
+        text = json.dumps(QueryCollector.query_dict, indent=2)
+        Path(QueryCollector.file_name).write_text(text, encoding="utf-8")

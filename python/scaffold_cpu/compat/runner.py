@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from types import TracebackType
 
-from scaffold_cpu.compat.hooks import name_the_extra
+from .hooks import name_the_extra
 
 _log = logging.getLogger("scaffold_cpu.compat")
 

@@ -1,4 +1,4 @@
-"""What ranks and replicas have in common: shares of cores, and patience."""
+"""What ranks and replicas have in common: shares of cores, and a time limit on silence."""
 
 import math
 import os

@@ -1,40 +1,71 @@
-"""What a `Looper` needs from an engine. Whatever adds to an engine wraps it in another."""
+"""What every engine offers. Whatever adds to an engine wraps it in another."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+import threading
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Protocol
 
-from scaffold_cpu import _native
-from scaffold_cpu.text.tokenizer import Tokenizer
-
-EngineRequest = tuple[Sequence[int], Mapping[str, Any]]
-
-ON_DEMAND = "on_demand"
-"""A field for an engine that has a `want` method: it may hold steps back until they are wanted."""
+from scaffold_cpu._native import EngineError, Request, RequestError
+from scaffold_cpu.records import EngineStats, GenerationStep, ModelInfo
 
 
 class Engine(Protocol):
     """The methods of `_native.Engine`, which documents them."""
 
-    def model_info(self) -> "_native.ModelInfo": ...
-    def submit(self, requests: Sequence[EngineRequest]) -> list[int]: ...
-    def pull_tokens(self, timeout: float | None) -> "list[_native.Step]": ...
+    def model_info(self) -> ModelInfo: ...
+
+    def submit(self, requests: Sequence[Request]) -> None: ...
+
+    def want(self, request_id: int, steps: float) -> None: ...
+
+    def pull_tokens(self, timeout: float | None) -> list[GenerationStep]: ...
+
     def cancel(self, request_id: int) -> None: ...
-    def stats(self) -> "_native.Stats": ...
+
+    def stats(self) -> EngineStats: ...
+
     def shutdown(self) -> None: ...
 
 
-class EngineWrapper:
-    """Passes on to `inner` whatever a subclass does not define."""
+class Outbox:
+    """Where a wrapper's steps wait for `pull_tokens`."""
 
-    def __init__(self, inner: Engine) -> None:
-        self.inner = inner
+    def __init__(self) -> None:
+        self._steps: list[GenerationStep] = []
+        self._cause: str | None = None
+        self._changed = threading.Condition()
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.inner, name)
+    def put(self, steps: list[GenerationStep]) -> None:
+        if steps:
+            with self._changed:
+                self._steps += steps
+                self._changed.notify_all()
+
+    def close(self, cause: str) -> None:
+        """Once the steps are taken, `take` raises this."""
+        with self._changed:
+            self._cause = cause
+            self._changed.notify_all()
+
+    def take(self, timeout: float | None) -> list[GenerationStep]:
+        if timeout is not None:
+            if not timeout >= 0:
+                raise RequestError(f"timeout cannot be {timeout}")
+            timeout = min(timeout, threading.TIMEOUT_MAX)
+        with self._changed:
+            self._changed.wait_for(lambda: self._steps or self._cause is not None, timeout)
+            if not self._steps and self._cause is not None:
+                raise EngineError(self._cause)
+            steps, self._steps = self._steps, []
+            return steps
 
 
-class Started(NamedTuple):
-    """An engine that runs already. `Looper` and `LLM` take one in place of a model's name."""
-
-    engine: Engine
-    tokenizer: Tokenizer
+def final_step(request_id: int, index: int, error: Exception | None = None) -> GenerationStep:
+    """The end of a sample that failed with `error`, or else was cancelled."""
+    step = GenerationStep(request_id=request_id, index=index, is_final=True)
+    if error is None:
+        return replace(step, finish_reason="cancelled")
+    step = replace(step, finish_reason="error", error=str(error), error_kind="engine")
+    if isinstance(error, RequestError):
+        return replace(step, error_kind="request", error_code=error.code)
+    return step

@@ -1,13 +1,17 @@
 """Measuring a method's accuracy and cost: what `scaffold-cpu eval` does, from Python."""
 
-from scaffold_cpu.evaluation.comparison import Comparison, Pair, compare
-from scaffold_cpu.evaluation.curve import CurvePoint
-from scaffold_cpu.evaluation.experiment import evaluate
-from scaffold_cpu.evaluation.records import Result, Run, Sample, Trial
-from scaffold_cpu.evaluation.report import Report
-from scaffold_cpu.evaluation.results import read_run
-from scaffold_cpu.evaluation.runner import Failure
-from scaffold_cpu.evaluation.summary import Summary
+from scaffold_cpu._pickles import publish
+
+from .comparison import Comparison, Pair, compare
+from .comparison import with_common_fingerprints as with_common_fingerprints
+from .experiment import SAMPLES_IN_FLIGHT as SAMPLES_IN_FLIGHT
+from .experiment import Report, evaluate
+from .figures import CONFIDENCE as CONFIDENCE
+from .figures import CurvePoint, Summary
+from .grader import GRADER_NAMES as GRADER_NAMES
+from .records import Result, Run, Sample, Trial
+from .results_file import read_run
+from .runner import Failure
 
 __all__ = [
     "Comparison",
@@ -24,3 +28,5 @@ __all__ = [
     "evaluate",
     "read_run",
 ]
+
+publish(globals())

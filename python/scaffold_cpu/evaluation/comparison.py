@@ -7,10 +7,9 @@ from itertools import combinations
 from os import PathLike
 from typing import Any
 
-from scaffold_cpu.evaluation.curve import CurvePoint, curve_of
-from scaffold_cpu.evaluation.records import Run, differences
-from scaffold_cpu.evaluation.results import read_run
-from scaffold_cpu.evaluation.summary import Summary, summarise
+from .figures import CurvePoint, Summary, curve_of, summarise
+from .records import Run, differences
+from .results_file import read_run
 
 _log = logging.getLogger(__name__)
 
@@ -82,12 +81,19 @@ def _by_key(runs: Any) -> dict[str, Run]:
     )
 
 
-def _on_shared_problems(runs: Mapping[str, Run]) -> dict[str, Run]:
+def with_common_fingerprints(runs: Mapping[str, Run]) -> Mapping[str, Run]:
+    """The runs, with fingerprints by which one problem is the same in all of them."""
+    # Version 1 knew a problem by less, so beside such a file every run goes by that.
     is_old = any(each.released_fingerprint is None for run in runs.values() for each in run.results)
     # Templates that show different columns put one problem in different ways.
     differ = len({str(run.settings.get("prompt_template")) for run in runs.values()}) > 1
     if is_old or (differ and all(map(_questions_suffice, runs.values()))):
-        runs = {key: _as_version_1_knew_it(run) for key, run in runs.items()}
+        return {key: _as_version_1_knew_it(run) for key, run in runs.items()}
+    return runs
+
+
+def _on_shared_problems(runs: Mapping[str, Run]) -> dict[str, Run]:
+    runs = with_common_fingerprints(runs)
     finished = [{result.fingerprint for result in run.results} for run in runs.values()]
     shared = set.intersection(*finished)
     if not shared:
@@ -118,10 +124,10 @@ def _pair(name_a: str, a: Run, name_b: str, b: Run) -> Pair:
     right_a, right_b = ({r.fingerprint for r in run.results if r.correct} for run in (a, b))
     wins, losses = len(right_a - right_b), len(right_b - right_a)
     differing = differences(a.settings, b.settings)
-    # Of two models the names say enough, and a version 1 file knows no engine.
+    # Engines are compared only for one model. A version 1 file does not record its engine.
     if a.engine and b.engine and "model" not in differing:
         differing = differences(a.engine, b.engine) | differing
-        # It varies with the memory that is free, and seldom matters.
+        # The KV cache's size varies with free memory, and matters only if it cut a sample.
         if not any(result.truncated for run in (a, b) for result in run.results):
             differing.pop("kv_tokens", None)
     return Pair(name_a, name_b, wins, losses, sign_test(wins, losses), differing)

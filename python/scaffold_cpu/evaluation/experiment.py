@@ -2,35 +2,71 @@
 
 import logging
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import ExitStack, closing
-from dataclasses import replace
-from functools import partial
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack, closing, suppress
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property, partial
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 
-from scaffold_cpu.evaluation import resuming
-from scaffold_cpu.evaluation.engines import Placement, store_option, tokens_of
-from scaffold_cpu.evaluation.plan import Plan
-from scaffold_cpu.evaluation.problems import Problem, problems_from_rows, read_problems
-from scaffold_cpu.evaluation.records import Run
-from scaffold_cpu.evaluation.report import Report
-from scaffold_cpu.evaluation.results import VERSION
-from scaffold_cpu.evaluation.results_file import ResultsFile
-from scaffold_cpu.evaluation.runner import Failure, solve_all
-from scaffold_cpu.records.checks import require_positive
-from scaffold_cpu.scaffolding import CpuWorker
-from scaffold_cpu.scaffolding.methods import DEFAULT_SAMPLES
+from scaffold_cpu import EngineError
+from scaffold_cpu.engine import EngineOptions, default_store_path
+from scaffold_cpu.records import require_positive
+from scaffold_cpu.scaffolding import DEFAULT_SAMPLES, ModelWorker, Setup, check_seed
+
+from .figures import POOLED, CurvePoint, Summary, curve_of, summarise
+from .grader import Grader
+from .problems import Problem, problems_from_rows, read_problems
+from .prompts import PromptFormat
+from .records import Run
+from .results_file import VERSION, ResultsFile
+from .resuming import check_same_cache, resumed
+from .runner import Experiment, Failure, solve_all
 
 _log = logging.getLogger(__name__)
 
 # Enough to keep the multipliers full. More would only use memory and put off the first result.
 SAMPLES_IN_FLIGHT = 32
 
+# What a chat template is told today's date is. The real one would change the prompts overnight.
+_DATE = "2026-01-01"
+
 Problems = str | PathLike[str] | Iterable[Mapping[str, Any]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    run: Run
+    failures: list[Failure]
+    # What the engine did in this call: tokens that it generated, and that the sample store held.
+    generated_tokens: int = 0
+    replayed_tokens: int = 0
+
+    @cached_property
+    def summary(self) -> Summary:
+        """The figures of the largest count."""
+        return summarise(self.run.name, self.run.results)
+
+    @cached_property
+    def curve(self) -> list[CurvePoint]:
+        return curve_of(self.run)
+
+    def to_dict(self) -> dict[str, Any]:
+        """As `eval --json` prints it."""
+        return asdict(self.summary) | {
+            "curve": [asdict(point) for point in self.curve],
+            "generated_tokens": self.generated_tokens,
+            "replayed_tokens": self.replayed_tokens,
+            "failed": len(self.failures),
+            "settings": self.run.settings,
+        }
+
+    def __repr__(self) -> str:
+        # Not every sample of every problem, which is what a notebook would print.
+        return f"Report({self.summary}, failed={len(self.failures)})"
 
 
 def evaluate(
@@ -65,49 +101,69 @@ def evaluate(
     curve. `sample_store` is a path, True for the one in the user's cache folder, or None.
     A problem that fails is listed in the report. If all do, the first error is raised.
     """
-    counts = {"limit": limit, "concurrency": concurrency, "replicas": replicas}
-    require_positive(**{name: count for name, count in counts.items() if count is not None})
+    given = {"limit": limit, "concurrency": concurrency, "replicas": replicas}
+    require_positive(**{name: count for name, count in given.items() if count is not None})
     if ray_address is not None and not replicas:
         raise ValueError("ray_address needs replicas")
+    # Each problem derives its own seeds from the run's, so the strategy does not get that.
+    sampling = dict(sampling_params or {})
+    if (other_seed := sampling.pop("seed", None)) is not None and seed not in (0, other_seed):
+        raise ValueError("seed and the seed in sampling_params differ")
+    check_seed(seed := seed or other_seed or 0)
+
     read = partial(_read, answer_column=answer_column, template=prompt_template)
-    plan = Plan(
+    prompts = PromptFormat(
+        prompt_template, [] if shots is None else read(shots), raw=raw, system=system
+    )
+    grading, counts = Grader(grader, marks_answers=prompts.marks_answers), _counts(samples)
+    engine = EngineOptions.of(
+        model, engine_options | {"sample_store": _store(sample_store, output)}
+    )
+    setup = Setup.of(
         model,
-        engine_options | store_option(sample_store, output),
+        replace(engine, replicas=replicas, ray_address=ray_address),
+        sampling_params=sampling,
         strategy=strategy,
-        samples=samples,
+        samples=max(counts, default=None),
         options=options,
         reward_model=reward_model,
-        sampling_params=sampling_params or {},
-        seed=seed,
-        prompt_template=prompt_template,
-        shots=[] if shots is None else read(shots),
-        raw=raw,
+        extract_answer=grading.ballot,
+        same_answer=grading.same_answer,
+        prompts="raw" if raw else "chat",
         system=system,
         think=think,
-        grader=grader,
     )
-    listed = read(problems, needs_answer=plan.grader.needs_reference)
-    per_problem = plan.strategies[0].samples or DEFAULT_SAMPLES
-    concurrency = concurrency or max(1, SAMPLES_IN_FLIGHT // per_problem) * (replicas or 1)
-
-    placement = Placement(replicas, ray_address)
+    fewer = [] if strategy in POOLED else counts[:-1]
+    strategies = [setup.varied(samples=count) for count in (None, *fewer)]
+    largest = strategies[0].samples
+    listed = read(problems, needs_answer=grading.needs_reference)
+    concurrency = concurrency or max(1, SAMPLES_IN_FLIGHT // (largest or DEFAULT_SAMPLES)) * (
+        replicas or 1
+    )
 
     with ExitStack() as stack:
-        stack.callback(plan.grader.close)
-        stack.enter_context(plan.strategies[0])
+        stack.callback(grading.close)
         file = None if output is None else stack.enter_context(closing(ResultsFile(Path(output))))
-        run = _begin(plan, placement, listed, file)
+        stored = file.stored if file else None
+        setup = replace(setup, date=_DATE, stored_defaults=stored.run.defaults if stored else None)
+        counts = counts or ([largest] if largest else [])
+        experiment = Experiment(setup, prompts, grading, seed, counts, strategies)
+        run = Run(experiment.settings(), [], counts=counts, defaults=dict(setup.defaults))
+        if file and stored:
+            run = resumed(file.path, stored.run, run, listed, setup)
         todo = dict(enumerate(listed[:limit]))
         run = replace(run, results=[each for each in run.results if todo.pop(each.index, None)])
         if todo:
             if progress and run.results:
                 print(f"resuming: {len(run.results)} done, {len(todo)} to go", file=sys.stderr)
-            worker = stack.enter_context(placement.load_worker(plan))
-            run = _with_engine(plan, placement, worker, run, todo, file)
-            report = _solve(plan, worker, run, todo, file, concurrency, progress)
+            worker = stack.enter_context(setup.worker(prompts.stop, prompts.stop_line))
+            if file and stored:
+                check_same_cache(file.path, stored.run, experiment, worker, todo.values())
+            else:
+                run = replace(run, engine=setup.identity() | worker.identity())
+            report = _solve(experiment, worker, run, todo, file, concurrency, progress)
         else:
             report = Report(run=run, failures=[])
-            stored = file and file.stored
             if file and stored and stored.version == VERSION and stored.run.counts != run.counts:
                 file.describe(run)
     if not run.results:
@@ -123,48 +179,32 @@ def _read(source: Problems, **options: Any) -> list[Problem]:
     return problems_from_rows(source, **options)
 
 
-def _begin(
-    plan: Plan, placement: Placement, problems: Sequence[Problem], file: ResultsFile | None
-) -> Run:
-    """The run, with the results that its file holds already."""
-    stored = file.stored.run if file and file.stored else None
-    defaults = stored.defaults if stored else plan.look_up_defaults()
-    run = Run(plan.adopt(defaults), [], counts=plan.counts, defaults=defaults)
-    if not (file and stored):
-        return run
-    resuming.check_same_run(file.path, stored, run, problems)
-    resuming.check_same_engine(file.path, stored.engine, engine := placement.identity(plan))
-    return replace(run, results=stored.results, engine=engine | stored.engine)
+def _counts(samples: int | Iterable[int] | None) -> list[int]:
+    if samples is None:
+        return []
+    is_many = isinstance(samples, Iterable) and not isinstance(samples, str)
+    counts: list[Any] = list(samples) if is_many else [samples]  # type: ignore[arg-type]
+    if not counts:
+        raise ValueError("samples needs at least one count")
+    for count in counts:
+        require_positive(samples=count)
+    return sorted(set(map(int, counts)))
 
 
-def _with_engine(
-    plan: Plan,
-    placement: Placement,
-    worker: CpuWorker,
-    run: Run,
-    todo: Mapping[int, Problem],
-    file: ResultsFile | None,
-) -> Run:
-    """Note a new run's engine, or check the one fact of a resumed run's that needs it loaded."""
-    room = placement.kv_room(worker)
-    if not (file and file.stored):
-        return replace(run, engine=placement.identity(plan) | {"kv_tokens": room})
-    lengths = [result.prompt_tokens for result in file.stored.run.results]
-
-    def longest_text() -> int:
-        prompts = (plan.prompt_format.render(each, worker.tokenizer) for each in todo.values())
-        lengths.extend(
-            len(worker.tokenizer.encode(p) if isinstance(p, str) else p) for p in prompts
-        )
-        return max(lengths) + int(plan.worker_sampling["max_tokens"])
-
-    resuming.check_same_room(file.path, run.engine.get("kv_tokens"), room, longest_text)
-    return run
+def _store(
+    store: str | PathLike[str] | bool | None, output: str | PathLike[str] | None
+) -> str | PathLike[str] | None:
+    if store is None or store is False:
+        return None
+    path = default_store_path() if store is True else store
+    if output is not None and Path(path).resolve() == Path(output).resolve():
+        raise ValueError(f"{output} cannot be both the results file and the sample store")
+    return path
 
 
 def _solve(
-    plan: Plan,
-    worker: CpuWorker,
+    experiment: Experiment,
+    worker: ModelWorker,
     run: Run,
     todo: Mapping[int, Problem],
     file: ResultsFile | None,
@@ -175,7 +215,7 @@ def _solve(
     failures: list[Failure] = []
     done, correct = len(run.results), sum(result.correct for result in run.results)
     elapsed = max((result.elapsed for result in run.results), default=0.0)
-    outcomes = solve_all(plan, worker, todo, concurrency=concurrency, elapsed=elapsed)
+    outcomes = solve_all(experiment, worker, todo, concurrency=concurrency, elapsed=elapsed)
     # `disable=None` draws only on a terminal.
     hidden = None if progress else True
     bar = tqdm(total=done + len(todo), initial=done, unit="problem", disable=hidden)
@@ -190,8 +230,14 @@ def _solve(
                     file.append(run, outcome)
             bar.set_postfix(correct=correct, failed=len(failures), refresh=False)
             bar.update()
-    generated, replayed = tokens_of(worker)
-    return Report(run=run, failures=failures, generated_tokens=generated, replayed_tokens=replayed)
+    report = Report(run=run, failures=failures)
+    # The death of an engine is reported by the problems that it failed.
+    with suppress(EngineError):
+        stats = worker.stats()
+        report = replace(
+            report, generated_tokens=stats.generated_tokens, replayed_tokens=stats.replayed_tokens
+        )
+    return report
 
 
 def _warn_of_gaps(report: Report) -> None:

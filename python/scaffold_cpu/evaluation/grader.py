@@ -9,15 +9,10 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from scaffold_cpu.evaluation.choices import options_in
-from scaffold_cpu.evaluation.columns import by_name, question_in
-from scaffold_cpu.scaffolding.answers.compare import equal
-from scaffold_cpu.scaffolding.answers.extract import Extractor
-from scaffold_cpu.scaffolding.answers.grading import KINDS, Verdict, grade
-from scaffold_cpu.scaffolding.answers.math_verify_client import MathVerify
-from scaffold_cpu.scaffolding.user_code import load_function, source_digest
+from scaffold_cpu.answers import KINDS, Extractor, MathVerify, Verdict, equal, grade
+from scaffold_cpu.scaffolding import load_function, source_digest
 
-__all__ = ["GRADER_NAMES", "GradeFunction", "Grader", "Verdict"]
+from .columns import by_name, options_in, question_in
 
 GRADER_NAMES = ("auto", *KINDS)
 GradeFunction = Callable[[Mapping[str, Any], str], Any]
@@ -117,7 +112,7 @@ def _description(value: Any, seen: set[int]) -> str:
         bound = json.dumps([value.args, value.keywords], default=lambda _: "", skipkeys=True)
         return _description(value.func, seen) + bound
     if not callable(value) or id(value) in seen:
-        return ""  # A list or a dict is as likely to be a log or a cache.
+        return ""  # Mutable values are left out: they may be logs or caches.
     seen.add(id(value))
     source = ""
     with suppress(OSError, TypeError):

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from scaffold_cpu.evaluation import columns
-from scaffold_cpu.evaluation.choices import Options, options_in
-from scaffold_cpu.evaluation.columns import column_name, first_of, text_of
-from scaffold_cpu.evaluation.errors import FileError
-from scaffold_cpu.evaluation.tables import Row
+from scaffold_cpu.records import FileError
+
+from . import columns
+from .columns import Choices, column_name, first_of, options_in, text_of
+from .tables import Row
 
 _log = logging.getLogger(__name__)
 
@@ -21,17 +21,17 @@ NOTHING_TO_SHOW = "the prompt template must contain {question}, or another of th
 
 
 @dataclass
-class Parts:
+class DividedRow:
     row: Row
     cells: dict[str, Any]
     question_column: str | None
     answer_column: str | None
     question: str
     answer: str
-    options: Options | None
+    options: Choices | None
 
 
-class Layout:
+class ColumnMapping:
     """What the user asked for: an answer column, and the columns of a prompt template."""
 
     def __init__(self, answer_column: str | None, template: str | None, needs_answer: bool) -> None:
@@ -49,14 +49,14 @@ class Layout:
         asks = first_of((*columns.QUESTION_NAMES, *self.placeholders), names)
         return bool(asks and (first_of(self._answer_names, names) or not self._needs_answer))
 
-    def divide(self, source: Path | str, rows: list[Row]) -> list[Parts]:
+    def divide(self, source: Path | str, rows: list[Row]) -> list[DividedRow]:
         # Some files have a column that is named for the answer, and empty in every row.
         filled = {
             column_name(name) for row in rows for name, cell in row.cells if cell not in (None, "")
         }
         return [self._parts(source, row, filled) for row in rows]
 
-    def compose(self, parts: Parts) -> tuple[str, dict[str, str]]:
+    def compose(self, parts: DividedRow) -> tuple[str, dict[str, str]]:
         """What `{question}` stands for, and the text of the template's other columns."""
         shown = {name: text_of(parts.cells[name]) for name in self._shown(parts)}
         before, after = self._story(parts)
@@ -70,7 +70,7 @@ class Layout:
             pieces.append(options.lettered())
         return "\n".join(filter(None, pieces)) or "\n".join(shown.values()), shown
 
-    def check_template(self, source: Path | str, table: list[Parts]) -> None:
+    def check_template(self, source: Path | str, table: list[DividedRow]) -> None:
         for parts in table:
             if not self.shows_question and not self._shown(parts):
                 raise FileError(source, NOTHING_TO_SHOW, parts.row.line, parts.row.item)
@@ -85,7 +85,7 @@ class Layout:
                 why = "holds the reference" if name == table[0].answer_column else "is not there"
                 _log.warning("%s: {%s} stays as it is, since that column %s", source, name, why)
 
-    def warn_of_unseen_columns(self, source: Path | str, table: list[Parts]) -> None:
+    def warn_of_unseen_columns(self, source: Path | str, table: list[DividedRow]) -> None:
         unseen, needed = defaultdict(list), set()
         for parts in table:
             shown = self._shown(parts)
@@ -112,19 +112,19 @@ class Layout:
                 names[0][:40],
             )
 
-    def _shown(self, parts: Parts) -> list[str]:
+    def _shown(self, parts: DividedRow) -> list[str]:
         # The reference is never shown: in a template, `{answer}` says where the model's should go.
         hidden = (parts.answer_column, *columns.WHOLE_PROBLEM)
         return [name for name in self.placeholders if name in parts.cells and name not in hidden]
 
-    def _story(self, parts: Parts) -> tuple[list[str], list[str]]:
+    def _story(self, parts: DividedRow) -> tuple[list[str], list[str]]:
         """The columns that go before the question, and after it."""
         free = parts.cells.keys() - {parts.answer_column, *self._shown(parts)}
         before = [name for name in columns.story_columns(parts.cells) if name in free]
         has_input = parts.question_column == "instruction" and "input" in free
         return before, ["input"] if has_input else []
 
-    def _parts(self, source: Path | str, row: Row, filled: set[str]) -> Parts:
+    def _parts(self, source: Path | str, row: Row, filled: set[str]) -> DividedRow:
         def refuse(cause: str) -> FileError:
             return FileError(source, cause, row.line, row.item)
 
@@ -155,7 +155,7 @@ class Layout:
         options = options_in(
             {name: cell for name, cell in cells.items() if name != answer or "correct" in name}
         )
-        return Parts(row, cells, question, answer, text_of(asked), text_of(given), options)
+        return DividedRow(row, cells, question, answer, text_of(asked), text_of(given), options)
 
     def _missing_columns(self, names: list[str]) -> str:
         found = ", ".join(f"{name:.30}" for name in names[:12])

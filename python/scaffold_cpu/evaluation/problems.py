@@ -4,25 +4,35 @@ import hashlib
 import json
 import logging
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from scaffold_cpu.evaluation import columns, references
-from scaffold_cpu.evaluation.choices import answer_letters
-from scaffold_cpu.evaluation.errors import FileError
-from scaffold_cpu.evaluation.layout import Layout, Parts
-from scaffold_cpu.evaluation.tables import Row, read_rows
-from scaffold_cpu.scaffolding.answers.extract import FINAL_ANSWER_MARK
-from scaffold_cpu.scaffolding.answers.grading import final_reference, kind_of
+from scaffold_cpu.answers import (
+    FINAL_ANSWER_MARK,
+    boxed_answer,
+    extract_answer_from_boxed,
+    final_reference,
+    kind_of,
+    plain_number,
+    spelt_json,
+)
+from scaffold_cpu.records import FileError
+
+from .columns import answer_letters, with_floats
+from .layout import ColumnMapping, DividedRow
+from .tables import Row, read_rows
 
 _log = logging.getLogger(__name__)
 
 # A reference with more words than this is a worked solution whose answer was not found.
 _MOST_WORDS = 30
 _UNCLEAR_DATE = re.compile(r"(?:(?:0?[1-9]|1[0-2])[/.]){2}\d{4}")
+_DECIMAL_COMMA = re.compile(r"[-+]?(\d+|[1-9]\d{0,2}([.\s']\d{3})+),\d+")
+_ACCOUNTANTS_NEGATIVE = re.compile(r"\(\d+(\.\d+)?\)|[\d,.]+-")
+_ONE_GROUP = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
 
 
 @dataclass(frozen=True)
@@ -77,7 +87,7 @@ def read_problems(
 
     `template` is the prompt template, whose columns are not also put into the question.
     """
-    layout = Layout(answer_column, template, needs_answer)
+    layout = ColumnMapping(answer_column, template, needs_answer)
     return _problems(Path(path), *read_rows(Path(path), layout.is_header), layout)
 
 
@@ -96,11 +106,13 @@ def problems_from_rows(
         # A DataFrame gives NumPy's arrays and scalars.
         cells = [(name, v.tolist() if hasattr(v, "tolist") else v) for name, v in row.items()]
         table.append(Row(0, item, cells))
-    return _problems("the problems", table, None, Layout(answer_column, template, needs_answer))
+    return _problems(
+        "the problems", table, None, ColumnMapping(answer_column, template, needs_answer)
+    )
 
 
 def _problems(
-    source: Path | str, rows: list[Row], delimiter: str | None, layout: Layout
+    source: Path | str, rows: list[Row], delimiter: str | None, layout: ColumnMapping
 ) -> list[Problem]:
     if not rows:
         raise FileError(source, "there are no problems in it")
@@ -109,9 +121,7 @@ def _problems(
     if delimiter:
         if table[-1].question.casefold().rstrip(":") in ("total", "sum"):
             raise FileError(source, "this is a row of totals, not a problem", rows[-1].line)
-        cells = references.from_spreadsheet(
-            source, [(p.row.line, p.answer) for p in table], delimiter
-        )
+        cells = _from_spreadsheet(source, [(p.row.line, p.answer) for p in table], delimiter)
     letters = _letters(source, table)
     problems = [
         _problem(source, parts, cell, letters.get(at), layout)
@@ -156,7 +166,7 @@ def _is_unreduced(answer: str) -> bool:
     return is_long and final_reference(answer) == answer and kind_of(answer) != "json"
 
 
-def _letters(source: Path | str, table: list[Parts]) -> dict[int, str | None]:
+def _letters(source: Path | str, table: list[DividedRow]) -> dict[int, str | None]:
     """The right option's letter, by the row's position."""
     choices = {
         at: (parts.cells[parts.answer_column], parts.options)
@@ -168,7 +178,7 @@ def _letters(source: Path | str, table: list[Parts]) -> dict[int, str | None]:
     )
     unnamed = [table[at] for at, letter in zip(choices, letters, strict=True) if not letter]
     if unnamed and not any(letters) and unnamed[0].options and unnamed[0].options.columns[0] == "a":
-        # They are a problem's parameters, then.
+        # No answer names one, so the columns a, b, ... hold the problem's values, not options.
         for parts in unnamed:
             parts.options = None
     elif unnamed:
@@ -182,16 +192,68 @@ def _letters(source: Path | str, table: list[Parts]) -> dict[int, str | None]:
 
 
 def _problem(
-    source: Path | str, parts: Parts, cell: str, letter: str | None, layout: Layout
+    source: Path | str, parts: DividedRow, cell: str, letter: str | None, layout: ColumnMapping
 ) -> Problem:
     line, item, pairs = parts.row
     question, shown = layout.compose(parts)
-    answer = letter or references.final_answer(cell)
+    answer = letter or _final_answer(cell)
     if cell and not answer:
         raise FileError(source, f"nothing follows {FINAL_ANSWER_MARK}", line, item)
     if re.search("[\ud800-\udfff]", "".join((question, cell, *shown.values()))):
         raise FileError(source, "the problem holds half of a surrogate pair", line, item)
-    row = {name: columns.plain(value) for name, value in pairs}
-    bare = (parts.question, references.last_answer(cell))
+    row = {name: with_floats(value) for name, value in pairs}
+    bare = (parts.question, _last_answer(cell))
     solution = letter or parts.answer
     return Problem(question, answer, solution, line, item, row=row, shown=shown, bare=bare)
+
+
+def _final_answer(cell: str) -> str:
+    """As `_last_answer`, but an answer in several boxes, or one that is JSON, stays whole."""
+    if spelt_json(cell):
+        return cell
+    _, mark, rest = cell.rpartition(FINAL_ANSWER_MARK)
+    is_heading = bool(mark) and "\n" in rest.strip()
+    last = (is_heading or not mark) and extract_answer_from_boxed(cell)
+    if last and ((whole := boxed_answer(cell)) != last.strip() or is_heading):
+        return whole or last
+    return _last_answer(cell)
+
+
+def _last_answer(cell: str) -> str:
+    """What follows the last `####`, or else the last box, or else the cell."""
+    if FINAL_ANSWER_MARK in cell:
+        return plain_number(cell.rpartition(FINAL_ANSWER_MARK)[2].strip())
+    return plain_number(extract_answer_from_boxed(cell) or cell)
+
+
+def _from_spreadsheet(
+    path: Path | str, cells: Sequence[tuple[int, str]], delimiter: str
+) -> list[str]:
+    """A CSV's (line, answer) cells, with decimal points. Refuses numbers of unclear meaning."""
+    for line, answer in cells:
+        if _ACCOUNTANTS_NEGATIVE.fullmatch(answer):
+            fix = "write {0} or -{0}".format(answer.strip("()-"))
+            raise FileError(path, f"the answer {answer} is ambiguous; {fix}", line)
+    # Spreadsheets separate cells by semicolons where 2,5 means two and a half.
+    commas = delimiter == ";" and _uses_decimal_commas(path, cells)
+    return [
+        re.sub(r"[.\s']", "", answer).replace(",", ".")
+        if commas and _DECIMAL_COMMA.fullmatch(answer)
+        else answer
+        for _, answer in cells
+    ]
+
+
+def _uses_decimal_commas(path: Path | str, cells: Sequence[tuple[int, str]]) -> bool:
+    unclear = {line: answer for line, answer in cells if _ONE_GROUP.fullmatch(answer)}
+    commas = (cell for cell in cells if _DECIMAL_COMMA.fullmatch(cell[1]))
+    clear = next((cell for cell in commas if cell[0] not in unclear), None)
+    for line, answer in unclear.items():
+        if clear:
+            fix = f"write {re.sub('[.,]', '', answer)} or {answer.replace('.', ',')}0"
+            raise FileError(path, f"the answer {answer} is ambiguous; {fix}", line)
+        if "," in answer:
+            _log.warning("%s, line %d: %s is read as %s", path, line, answer, plain_number(answer))
+    if clear:
+        _log.warning("%s, line %d: %s is read as a decimal", path, *clear)
+    return clear is not None

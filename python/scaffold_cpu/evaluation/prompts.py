@@ -1,16 +1,15 @@
 """How a problem is put to the model."""
 
-import re
-from collections.abc import Mapping, Sequence
+import json
+from collections.abc import Sequence
 from typing import Any
 
-from scaffold_cpu import Tokenizer
-from scaffold_cpu.evaluation.columns import WHOLE_PROBLEM, column_name, placeholders, with_newlines
-from scaffold_cpu.evaluation.layout import NOTHING_TO_SHOW
-from scaffold_cpu.evaluation.problems import Problem
-from scaffold_cpu.scaffolding import chat_prompt
-from scaffold_cpu.scaffolding.answers.extract import FINAL_ANSWER_MARK, FINISHED_ANSWER_LINE
-from scaffold_cpu.scaffolding.tasks.conversation import with_question
+from scaffold_cpu.answers import FINAL_ANSWER_MARK, FINISHED_ANSWER_LINE
+from scaffold_cpu.scaffolding import source_digest
+
+from .columns import WHOLE_PROBLEM, column_name, placeholders, with_newlines
+from .layout import NOTHING_TO_SHOW
+from .problems import Problem
 
 STEP_BY_STEP = "{question}\nReason step by step, and put your final answer in \\boxed{}."
 # Shots show by themselves what an answer looks like.
@@ -23,7 +22,7 @@ class PromptFormat:
     """Every prompt begins with the same shots, so the engine computes them once.
 
     In a chat, each shot is a turn of the user and one of the assistant. `raw` text skips the
-    chat template and has a blank line after `system` and after each shot. Problems and shots
+    chat template and has a blank line after each shot. Problems and shots
     are to be read with the same `template`, which gives them the columns that it shows.
     """
 
@@ -34,18 +33,11 @@ class PromptFormat:
         *,
         raw: bool,
         system: str | None = None,
-        template_options: Mapping[str, Any] | None = None,
     ) -> None:
         if template is None:
             template = QUESTION_AND_ANSWER if shots or raw else STEP_BY_STEP
-        if raw and template_options:
-            names = ", ".join(template_options)
-            raise ValueError(f"a raw prompt has no chat template, so it cannot use {names}")
         self.template = with_newlines(template)
-        self.shots = shots
-        self.raw = raw
-        self.system = system
-        self.template_options = dict(template_options or {})
+        self.shots, self.raw, self._system = shots, raw, system
         self._placeholders = placeholders(self.template)
         if not self._placeholders:
             raise ValueError(NOTHING_TO_SHOW)
@@ -53,11 +45,11 @@ class PromptFormat:
     @property
     def marks_answers(self) -> bool:
         """Whether the model is shown, or told, to end with a line such as `#### 72`."""
-        texts = (self.template, self.system or "", *(shot.solution for shot in self.shots))
+        texts = (self.template, self._system or "", *(shot.solution for shot in self.shots))
         return any(FINAL_ANSWER_MARK in text for text in texts)
 
     @property
-    def last_line(self) -> re.Pattern[str] | None:
+    def stop_line(self) -> str | None:
         return FINISHED_ANSWER_LINE if self.marks_answers else None
 
     @property
@@ -71,21 +63,22 @@ class PromptFormat:
             stop.append(_SHOT_SEPARATOR)
         return stop
 
-    def render(self, problem: Problem | str, tokenizer: Tokenizer) -> str | list[int]:
-        problem = Problem(problem, "", "", 0) if isinstance(problem, str) else problem
-        system = [self.system] if self.system else []
+    def render(self, problem: Problem) -> str | list[dict[str, str]]:
+        """Raw text, or the messages of a chat."""
         if self.raw:
             gap = "" if self.template[-1].isspace() else " "
             examples = [self.ask(shot) + gap + shot.solution for shot in self.shots]
-            text = _SHOT_SEPARATOR.join([*system, *examples, self.ask(problem)])
-            return with_question(text, problem.question)
-        messages = [{"role": "system", "content": text} for text in system]
+            return _SHOT_SEPARATOR.join([*examples, self.ask(problem)])
+        messages = []
         for shot in self.shots:
             messages.append({"role": "user", "content": self.ask(shot)})
             messages.append({"role": "assistant", "content": shot.solution})
-        messages.append({"role": "user", "content": self.ask(problem)})
-        prompt = chat_prompt(tokenizer, messages, **self.template_options)
-        return with_question(prompt, problem.question)
+        return [*messages, {"role": "user", "content": self.ask(problem)}]
+
+    def settings(self) -> dict[str, Any]:
+        shots = [(shot.question, shot.solution, *sorted(shot.shown.items())) for shot in self.shots]
+        digest = source_digest(json.dumps(shots).encode()) if shots else None
+        return {"prompt_template": self.template, "shots": digest}
 
     def ask(self, problem: Problem) -> str:
         """The template, filled in. Not by `str.format`: templates and problems have many braces."""

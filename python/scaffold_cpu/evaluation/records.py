@@ -18,6 +18,8 @@ class Sample:
     truncated: bool
     # Whether it ends before the reply, and so has no answer.
     ended_in_thinking: bool = False
+    # How many characters at the start of `text` come before the reply.
+    thinking: int | None = None
     # In a vote, the samples of a problem that agree have the same number. None abstains.
     group: int | None = None
     # In best-of-N or a weighted vote, what the scorer made of it.
@@ -50,13 +52,14 @@ class Result:
     # Generated before a cancel reached the engine, and never seen. It varies with timing.
     discarded_tokens: int
     prompt_tokens: int
-    # Seconds from the start of the run, with those of earlier sittings added.
+    # Seconds from the start of the run, with those of earlier calls on its file added.
     elapsed: float
     text: str
 
     # Results that version 1 of the format held have none of the rest.
     _: KW_ONLY
     question: str = ""
+    thinking: int | None = None
     # What version 1 knew the problem by: its question cell and its answer, and no other column.
     released_fingerprint: str | None = None
     # The prompt tokens that all models computed, and those that they found in their caches.
@@ -85,7 +88,7 @@ class Run:
     counts: list[int] = field(default_factory=list)
     # What the model and the calendar supplied. A resumed run takes these from its file.
     defaults: dict[str, Any] = field(default_factory=dict)
-    # What computed it: the weights, the build, the instruction set and the KV cache's room.
+    # What computed it: the weights, the build, the instruction set and the KV cache's size.
     engine: dict[str, Any] = field(default_factory=dict)
 
     @property

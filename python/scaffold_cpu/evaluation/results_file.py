@@ -1,21 +1,138 @@
-"""A results file that a run appends to, and resumes from."""
+"""The results file, which a run appends to: a line about the run, then a line for each problem."""
 
+import json
 import os
 import shutil
+from collections.abc import Iterable
 from contextlib import ExitStack, suppress
+from dataclasses import fields, is_dataclass, replace
+from functools import cache
+from os import PathLike
 from pathlib import Path
+from types import UnionType
+from typing import Any, NamedTuple, get_args, get_origin
 
 from filelock import FileLock, Timeout
 
-from scaffold_cpu.evaluation.errors import FileError, opening
-from scaffold_cpu.evaluation.records import Result, Run
-from scaffold_cpu.evaluation.results import FORMAT, Stored, header_line, parse, result_line
+from scaffold_cpu.records import FileError, opening
+from scaffold_cpu.text import split_thinking
 
+from .records import Result, Run
+
+FORMAT = "scaffold-cpu-eval"
+VERSION = 2
+
+# Version 1 had one grader, and took nothing from the model.
+_VERSION_1_SETTINGS = {"grader": "auto"}
+_VERSION_1_DEFAULTS = {"sampling": {}, "thinks": False, "date": None}
 _OPENING = f'{{"format": "{FORMAT}"'.encode()
 
 
+class StoredRun(NamedTuple):
+    run: Run
+    version: int
+    # The length of the file, without a last line that a kill cut short.
+    intact_bytes: int
+
+
+def read_run(path: str | PathLike[str]) -> Run:
+    """Read a results file, finished or not."""
+    path = Path(path)
+    with opening(path), path.open("rb") as file:
+        return _parse(path, file).run
+
+
+def _header_line(run: Run) -> bytes:
+    about = {name: value for name, value in vars(run).items() if name != "results"}
+    return json.dumps({"format": FORMAT, "version": VERSION, **about}).encode() + b"\n"
+
+
+def _result_line(result: Result) -> bytes:
+    return json.dumps(result, default=vars).encode() + b"\n"
+
+
+def _parse(path: Path, lines: Iterable[bytes]) -> StoredRun:
+    lines = iter(lines)
+    header = next(lines, b"")
+    run, version = _parse_header(path, header)
+    results: dict[int, Result] = {}
+    intact_bytes = len(header)
+    for number, line in enumerate(lines, start=2):
+        if line.strip():
+            try:
+                result = _upgraded(_typed(Result, json.loads(line)))
+            except (ValueError, TypeError, RecursionError):
+                if not line.endswith(b"\n"):
+                    break
+                cause = "not a result; delete the line to redo its problem"
+                raise FileError(path, cause, line=number) from None
+            if results.setdefault(result.index, result) is not result:
+                raise FileError(path, f"a second result with index {result.index}", line=number)
+        intact_bytes += len(line)
+    return StoredRun(replace(run, results=list(results.values())), version, intact_bytes)
+
+
+def _upgraded(result: Result) -> Result:
+    """Before 0.2, a result did not say where the thinking in its texts ends."""
+    if result.thinking is not None:
+        return result
+    samples = [
+        replace(
+            each, thinking=split_thinking(each.text, each.ended_in_thinking or None).reply_start
+        )
+        for each in result.samples
+    ]
+    return replace(result, thinking=split_thinking(result.text).reply_start, samples=samples)
+
+
+def _parse_header(path: Path, line: bytes) -> tuple[Run, int]:
+    foreign = FileError(path, "not a results file of scaffold-cpu eval", line=1)
+    try:
+        header = json.loads(line)
+    except (ValueError, RecursionError):
+        raise foreign from None
+    if not isinstance(header, dict) or header.get("format") != FORMAT:
+        raise foreign
+    if (version := header.get("version")) not in (1, VERSION):
+        cause = f"its format version is {version!r}, and this release reads 1 and {VERSION}"
+        raise FileError(path, cause)
+    try:
+        run = _typed(Run, header | {"results": []})
+    except TypeError:
+        raise foreign from None
+    if min(run.counts, default=1) < 1:
+        raise foreign
+    if version == 1:
+        settings = run.settings | _VERSION_1_SETTINGS
+        run = replace(run, settings=settings, defaults=dict(_VERSION_1_DEFAULTS))
+    return run, version
+
+
+def _typed(kind: Any, value: Any) -> Any:
+    """A JSON value as a `kind`, or a `TypeError`. A record ignores the keys that it lacks."""
+    if type(value) is kind:
+        return value
+    origin = get_origin(kind)
+    if origin is UnionType:
+        return None if value is None else _typed(get_args(kind)[0], value)
+    if origin is list and isinstance(value, list):
+        (item_kind,) = get_args(kind)
+        return [_typed(item_kind, item) for item in value]
+    if (origin, type(value)) == (dict, dict) or (kind, type(value)) == (float, int):
+        return value
+    if isinstance(kind, type) and is_dataclass(kind) and isinstance(value, dict):
+        known = _kinds_of(kind)
+        return kind(**{name: _typed(known[name], value[name]) for name in known if name in value})
+    raise TypeError(f"expected {kind}")
+
+
+@cache
+def _kinds_of(record: Any) -> dict[str, Any]:
+    return {field.name: field.type for field in fields(record)}
+
+
 class ResultsFile:
-    """`stored` is what earlier sittings finished, if anything. Opening a file never changes it."""
+    """`stored` is what earlier runs finished, if anything. Opening a file never changes it."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -39,11 +156,11 @@ class ResultsFile:
         # model, say) does not claim the file for its settings.
         if not self._is_ready:
             self.describe(run)
-        self._write(result_line(result))
+        self._write(_result_line(result))
 
     def describe(self, run: Run) -> None:
         """Make `run` the file's first line. The results that it holds stay, byte for byte."""
-        header = header_line(run)
+        header = _header_line(run)
         with opening(self.path):
             os.truncate(self.path, self.stored.intact_bytes if self.stored else 0)
             with self.path.open("rb") as file:
@@ -55,17 +172,17 @@ class ResultsFile:
             else:
                 if last_byte != b"\n":
                     self._write(b"\n")
-                if old_header != header:
+                if json.loads(old_header) != json.loads(header):
                     self._replace_header(header)
         self._is_ready = True
 
-    def _read(self) -> Stored | None:
+    def _read(self) -> StoredRun | None:
         with self.path.open("rb") as file:
             first = file.readline()
             if not first.endswith(b"\n") and _OPENING.startswith(first[: len(_OPENING)]):
                 return None  # Empty, or a kill cut the header short.
             file.seek(0)
-            stored = parse(self.path, file)
+            stored = _parse(self.path, file)
         return stored if stored.run.results else None
 
     def _write(self, data: bytes) -> None:

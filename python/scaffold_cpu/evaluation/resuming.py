@@ -1,21 +1,32 @@
 """Whether new results may join those in a file."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from scaffold_cpu.evaluation.errors import FileError
-from scaffold_cpu.evaluation.problems import Problem
-from scaffold_cpu.evaluation.records import Run, differences
-from scaffold_cpu.evaluation.subsets import POOLED
+from scaffold_cpu.records import FileError
+from scaffold_cpu.scaffolding import ModelWorker, Setup
+
+from .figures import POOLED
+from .problems import Problem
+from .records import Run, differences
+from .runner import Experiment, length_of
 
 _log = logging.getLogger(__name__)
 
 
-def check_same_run(path: Path, stored: Run, wanted: Run, problems: Sequence[Problem]) -> None:
+def resumed(path: Path, stored: Run, wanted: Run, problems: Sequence[Problem], setup: Setup) -> Run:
+    """The `wanted` run with the results that its file holds, or a refusal. No model is loaded."""
+    _check_same_run(path, stored, wanted, problems)
+    _check_same_engine(path, stored.engine, engine := setup.identity())
+    return replace(wanted, results=stored.results, engine=engine | stored.engine)
+
+
+def _check_same_run(path: Path, stored: Run, wanted: Run, problems: Sequence[Problem]) -> None:
     changes = differences(stored.settings, wanted.settings)
-    # A pool serves any counts. Other methods ran each of theirs.
+    # A pooled method derives its smaller counts. Any other ran each, so they must match.
     if stored.settings.get("strategy") not in POOLED and stored.counts[:-1] != wanted.counts[:-1]:
         changes["samples"] = (stored.counts or stored.settings.get("samples"), wanted.counts)
     if changes:
@@ -38,7 +49,7 @@ def check_same_run(path: Path, stored: Run, wanted: Run, problems: Sequence[Prob
         )
 
 
-def check_same_engine(path: Path, stored: dict[str, Any], now: dict[str, Any]) -> None:
+def _check_same_engine(path: Path, stored: dict[str, Any], now: dict[str, Any]) -> None:
     """Other weights are another model. Another build or CPU only rounds differently."""
     known = stored.keys() & now.keys()
     changes = {name: pair for name, pair in differences(stored, now).items() if name in known}
@@ -54,14 +65,19 @@ def check_same_engine(path: Path, stored: dict[str, Any], now: dict[str, Any]) -
         )
 
 
-def check_same_room(
-    path: Path, stored: int | None, now: int | None, longest_text: Callable[[], int]
+def check_same_cache(
+    path: Path, stored: Run, experiment: Experiment, worker: ModelWorker, todo: Iterable[Problem]
 ) -> None:
     """A KV cache that holds less than the context cuts samples short. None holds all of it."""
-    if stored != now and min(room for room in (stored, now) if room is not None) < longest_text():
-        before, after = (
-            f"{room} tokens" if room else "the whole context" for room in (stored, now)
-        )
+    sizes = stored.engine.get("kv_tokens"), worker.identity().get("kv_tokens")
+    if sizes[0] == sizes[1]:
+        return
+    lengths = [
+        length_of(experiment.prompt(each, worker.tokenizer), worker.tokenizer) for each in todo
+    ]
+    longest = max(lengths + [result.prompt_tokens for result in stored.results])
+    if min(filter(None, sizes)) < longest + (experiment.setup.limits["max_tokens"] or 0):
+        before, after = (f"{size} tokens" if size else "the whole context" for size in sizes)
         raise FileError(
             path,
             f"it was made with a KV cache that held {before}, and this one holds {after}, so they "

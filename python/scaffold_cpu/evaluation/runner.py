@@ -1,25 +1,55 @@
-"""Runs problems side by side and grades each as it finishes."""
+"""Runs an experiment's problems side by side, and grades each from its trace as it finishes."""
 
 import time
-from collections.abc import Generator, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
+from functools import cache
+from queue import Empty, SimpleQueue
+from typing import Any
 
-from scaffold_cpu.evaluation.plan import Plan
-from scaffold_cpu.evaluation.problems import Problem
-from scaffold_cpu.evaluation.recorder import Draw, Recorder
-from scaffold_cpu.evaluation.records import Result, Sample, Trial
-from scaffold_cpu.scaffolding import CpuWorker, ScaffoldingLlm, ScaffoldingResult
-from scaffold_cpu.scaffolding.answers import tally
-from scaffold_cpu.scaffolding.methods import BUILT_IN
-from scaffold_cpu.scaffolding.runtime.llm import submit
-from scaffold_cpu.scaffolding.runtime.seeds import derive_seed
-from scaffold_cpu.scaffolding.runtime.tracing.plain import plain
-from scaffold_cpu.scaffolding.runtime.waiting import as_they_finish
-from scaffold_cpu.scaffolding.strategies import answer_in
-from scaffold_cpu.scaffolding.workers.stopping import StoppingWorker
-from scaffold_cpu.text.thinking import split_thinking
+from scaffold_cpu.answers import Verdict
+from scaffold_cpu.llm import WAIT_SLICE_SECONDS
+from scaffold_cpu.records import plain
+from scaffold_cpu.scaffolding import (
+    ModelWorker,
+    NativeRewardController,
+    ScaffoldingLlm,
+    Setup,
+    Strategy,
+    answer_in,
+    derive_seed,
+    samples_in,
+    split_output,
+    total_in,
+)
+from scaffold_cpu.text import Split
+
+from .grader import Grader
+from .problems import Problem
+from .prompts import PromptFormat
+from .records import Result, Sample, Trial
+
+
+@dataclass(frozen=True)
+class Experiment:
+    """Everything about a run that can change an answer."""
+
+    setup: Setup
+    prompt_format: PromptFormat
+    grader: Grader
+    seed: int
+    counts: list[int]
+    strategies: list[Strategy]
+    """That of the largest count. Unless its pool serves the others, theirs follow in order."""
+
+    def settings(self) -> dict[str, Any]:
+        own = {"seed": self.seed, **self.prompt_format.settings(), **self.grader.settings()}
+        return dict(plain(self.setup.settings() | own))
+
+    def prompt(self, problem: Problem, tokenizer: Any) -> str | list[int]:
+        return self.setup.prompt(tokenizer, self.prompt_format.render(problem), problem.question)
 
 
 @dataclass(frozen=True)
@@ -31,43 +61,61 @@ class Failure:
 
 
 def solve_all(
-    plan: Plan,
-    worker: CpuWorker,
+    experiment: Experiment,
+    worker: ModelWorker,
     problems: Mapping[int, Problem],
     *,
     concurrency: int,
     elapsed: float,
 ) -> Generator[Result | Failure, None, None]:
     """Yield outcomes as they come. `problems` is by index; the clock starts at `elapsed`."""
-    worker = StoppingWorker(worker, plan.prompt_format.stop, plan.prompt_format.last_line)
     # The runtimes shut down first, which ends the waits that the pool is about to join.
     with ThreadPoolExecutor(concurrency) as pool, ExitStack() as stack:
         llm, *with_fewer = (
-            stack.enter_context(ScaffoldingLlm(*strategy.build(worker), concurrency))
-            for strategy in plan.strategies
+            stack.enter_context(
+                ScaffoldingLlm(*experiment.setup.build(strategy, worker), concurrency)
+            )
+            for strategy in experiment.strategies
         )
         started = time.perf_counter() - elapsed
 
         def solve(index: int, problem: Problem) -> Result:
             # The largest count comes first, so that the sample store can serve the others.
-            result = _attempt(plan, worker, llm, index, problem)
-            trials = []
-            for count, other in zip(plan.counts, with_fewer, strict=False):
-                each = _attempt(plan, worker, other, index, problem)
-                trials.append(_as_trial(each, count))
+            result = _attempt(experiment, worker, llm, index, problem)
+            trials = [
+                _as_trial(_attempt(experiment, worker, other, index, problem), count)
+                for count, other in zip(experiment.counts, with_fewer, strict=False)
+            ]
             return replace(result, trials=trials, elapsed=round(time.perf_counter() - started, 3))
 
         try:
             jobs = {pool.submit(solve, index, each): each for index, each in problems.items()}
-            for job in as_they_finish(jobs):
+            for job in _as_they_finish(jobs):
                 try:
                     yield job.result()
                 except Exception as error:
                     yield Failure(jobs[job], error)
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
-            # Or Ctrl-C would wait for a slow comparison.
-            plan.grader.close()
+            # Closing the grader keeps Ctrl-C from waiting for a slow comparison.
+            experiment.grader.close()
+
+
+def length_of(prompt: str | list[int], tokenizer: Any) -> int:
+    return len(tokenizer.encode(prompt) if isinstance(prompt, str) else prompt)
+
+
+def _as_they_finish(futures: Iterable["Future[Result]"]) -> Iterator["Future[Result]"]:
+    """`as_completed`, in a way that Ctrl-C can interrupt on every platform."""
+    finished: SimpleQueue[Future[Result]] = SimpleQueue()
+    left = 0
+    for future in futures:
+        future.add_done_callback(finished.put)
+        left += 1
+    while left:
+        with suppress(Empty):
+            yield finished.get(timeout=WAIT_SLICE_SECONDS)
+            left -= 1
 
 
 def _as_trial(result: Result, count: int) -> Trial:
@@ -81,82 +129,60 @@ def _as_trial(result: Result, count: int) -> Trial:
 
 
 def _attempt(
-    plan: Plan, worker: CpuWorker, llm: ScaffoldingLlm, index: int, problem: Problem
+    experiment: Experiment, worker: ModelWorker, llm: ScaffoldingLlm, index: int, problem: Problem
 ) -> Result:
-    prompt = plan.prompt_format.render(problem, worker.tokenizer)
-    # By content, so that the problem gets the same samples wherever it stands in a file.
-    seed = derive_seed(plan.seed, [problem.seed_key])
-    recorder = Recorder(prompt)
-    reply = submit(llm, prompt, {}, seed=seed, collections={"recorder": recorder}).result()
-    output, tokens = answer_in(reply), recorder.generation_token_count
-    chosen = _graded(plan, problem, Draw((), output, len(output.token_ids)))
-    # Given token ids, a search's first steps look like samples.
-    method = BUILT_IN.get(plan.strategies[0].name)
-    draws = [] if method and method.is_search else recorder.draws()
+    prompt = experiment.prompt(problem, worker.tokenizer)
+    # The seed follows the problem's text, so its place in the file changes no sample.
+    request = llm.submit(prompt, seed=derive_seed(experiment.seed, [problem.seed_key])).result()
+    output, trace = answer_in(request), request.trace.to_dict()
+
+    @cache  # A user's grader may be slow.
+    def grade(split: Split) -> Verdict:
+        if split.unfinished:
+            return Verdict("", False)
+        return experiment.grader.grade(problem.row, problem.answer, split.reply, problem.question)
+
+    answer, correct = grade(split := split_output(output))
+    discarded = total_in(trace, "discarded_tokens")
     return Result(
         index=index,
         fingerprint=problem.fingerprint,
         expected=problem.answer,
-        answer=chosen.answer,
-        correct=chosen.correct,
-        truncated=chosen.truncated,
-        tokens=tokens,
-        discarded_tokens=reply.generated_tokens - tokens,
-        prompt_tokens=len(worker.tokenizer.encode(prompt) if isinstance(prompt, str) else prompt),
-        elapsed=0.0,
-        text=output.text,
-        question=problem.question,
-        released_fingerprint=problem.released_fingerprint,
-        prefill_tokens=recorder.prefill_tokens,
-        cached_tokens=recorder.cached_tokens,
-        scoring_tokens=recorder.scoring_tokens,
-        metadata=plain(reply.metadata),
-        samples=_samples(plan, problem, draws, reply, chosen) or [chosen],
-        trace=reply.trace.to_dict(),
-    )
-
-
-def _samples(
-    plan: Plan, problem: Problem, draws: list[Draw], reply: ScaffoldingResult, chosen: Sample
-) -> list[Sample]:
-    # Each text is graded once: a user's grader may be slow.
-    by_text, samples = {chosen.text: chosen}, []
-    for draw in draws:
-        if draw.output.text not in by_text:
-            by_text[draw.output.text] = _graded(plan, problem, draw)
-        sample, truncated = by_text[draw.output.text], draw.output.finish_reason == "length"
-        samples.append(
-            replace(sample, branch=list(draw.branch), tokens=draw.tokens, truncated=truncated)
-        )
-
-    if "votes" in reply.metadata:
-        replies = (draw.output.reply for draw in draws)
-        ballots = (
-            plan.grader.ballot(text, problem.question) if text.strip() else None for text in replies
-        )
-        for number, group in enumerate(tally(ballots, plan.grader.same_answer)):
-            for position in group.samples:
-                samples[position] = replace(samples[position], group=number)
-    if plan.strategies[0].name in ("best-of-n", "weighted-vote") and "scores" in reply.metadata:
-        scored = zip(samples, reply.metadata["scores"], strict=True)
-        samples = [replace(sample, score=score) for sample, score in scored]
-    return samples
-
-
-def _graded(plan: Plan, problem: Problem, draw: Draw) -> Sample:
-    _, reply, unfinished = split_thinking(draw.output.text, draw.output.began_thinking)
-    answer, correct = (
-        ("", False)
-        if unfinished
-        else plan.grader.grade(problem.row, problem.answer, reply, problem.question)
-    )
-    return Sample(
-        branch=list(draw.branch),
-        text=draw.output.text,
         answer=answer,
         correct=correct,
-        tokens=draw.tokens,
-        truncated=draw.output.finish_reason == "length",
-        # One that the method dropped did not run out of anything.
-        ended_in_thinking=unfinished and draw.output.finish_reason != "cancelled",
+        truncated=output.finish_reason == "length",
+        tokens=total_in(trace, "generated_tokens") - discarded,
+        discarded_tokens=discarded,
+        prompt_tokens=length_of(prompt, worker.tokenizer),
+        elapsed=0.0,
+        text=output.text,
+        thinking=split.reply_start,
+        question=problem.question,
+        released_fingerprint=problem.released_fingerprint,
+        prefill_tokens=total_in(trace, "prefill_tokens"),
+        cached_tokens=total_in(trace, "cached_tokens"),
+        scoring_tokens=total_in(
+            trace, "prefill_tokens", NativeRewardController.WorkerTag.REWARD.value
+        ),
+        metadata=trace.get("metadata") or {},
+        samples=[_graded(sample, grade) for sample in samples_in(trace)],
+        trace=trace,
+    )
+
+
+def _graded(traced: Mapping[str, Any], grade: Callable[[Split], Verdict]) -> Sample:
+    split = Split(traced["text"], traced.get("thinking", 0), traced.get("unfinished", False))
+    (answer, correct), reason = grade(split), traced.get("finish_reason")
+    return Sample(
+        branch=traced["branch"],
+        text=split.text,
+        answer=answer,
+        correct=correct,
+        tokens=traced["tokens"],
+        truncated=reason == "length",
+        # A sample that the method cancelled is not counted as cut off.
+        ended_in_thinking=split.unfinished and reason != "cancelled",
+        thinking=split.reply_start,
+        group=traced.get("group"),
+        score=float(traced["score"]) if "score" in traced else None,
     )

@@ -15,8 +15,9 @@ from typing import Any, NamedTuple
 
 from charset_normalizer import from_bytes
 
-from scaffold_cpu.evaluation.columns import column_name
-from scaffold_cpu.evaluation.errors import FileError, opening
+from scaffold_cpu.records import FileError, opening
+
+from .columns import column_name
 
 _log = logging.getLogger(__name__)
 
@@ -41,7 +42,7 @@ def read_rows(path: Path, is_header: IsHeader) -> tuple[list[Row], str | None]:
     """The rows that are not blank, and a CSV's delimiter. Content decides before the suffix."""
     with opening(path):
         data = path.read_bytes()
-    # One sample of no bytes, so the first encoding that fits wins: formulas look like mojibake.
+    # The check for garbled text is switched off, since formulas would fail it.
     match = from_bytes(data, 1, 0, cp_isolation=_ENCODINGS, preemptive_behaviour=False).best()
     if match is None or "\0" in str(match):
         raise FileError(path, "not a text file; save it as JSONL, JSON or CSV in UTF-8")
@@ -103,13 +104,13 @@ def _with_dicts(value: Any) -> Any:
     return [_with_dicts(each) for each in value] if isinstance(value, list) else value
 
 
-class _Record(NamedTuple):
+class _CsvRecord(NamedTuple):
     line: int
     cells: list[str]
     delimiter: str
 
 
-def _records(path: Path, lines: list[str], start: int, delimiter: str) -> Iterator[_Record]:
+def _records(path: Path, lines: list[str], start: int, delimiter: str) -> Iterator[_CsvRecord]:
     # Strict, or a stray quote would swallow the rows after it.
     reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True, strict=True)
     line = start + 1
@@ -118,7 +119,7 @@ def _records(path: Path, lines: list[str], start: int, delimiter: str) -> Iterat
             while cells and not cells[-1].strip():
                 cells.pop()
             if cells:
-                yield _Record(line, cells, delimiter)
+                yield _CsvRecord(line, cells, delimiter)
             line = start + reader.line_num + 1
     except csv.Error as error:
         cause = f"not valid CSV ({error}); a quote inside a quoted cell must be doubled"
@@ -126,7 +127,7 @@ def _records(path: Path, lines: list[str], start: int, delimiter: str) -> Iterat
 
 
 def _under_header(
-    path: Path, records: Iterator[_Record], check: IsHeader | None = None
+    path: Path, records: Iterator[_CsvRecord], check: IsHeader | None = None
 ) -> list[Row]:
     """If the first record fails `check`, it is the only row, so that its columns get the blame."""
     if not (header := next(records, None)):
@@ -146,7 +147,7 @@ def _under_header(
     return rows
 
 
-def _unheaded_choices(records: list[_Record]) -> list[Row]:
+def _unheaded_choices(records: list[_CsvRecord]) -> list[Row]:
     """MMLU's files have no header: a question, its options, and the right one's letter."""
     widths = {len(record.cells) for record in records}
     letters = list(ascii_uppercase[: max(widths, default=2) - 2])

@@ -1,20 +1,70 @@
-"""Which of a Hub repository's files a model needs. The rest are never downloaded."""
+"""How a model is named on the Hub, and which of its files are needed. No others are fetched."""
 
+import difflib
+import os
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from enum import Flag, auto
 from pathlib import Path, PurePosixPath
+from typing import NamedTuple
+from urllib.parse import unquote
 
-from scaffold_cpu._native import ModelLoadError, gguf_parts, shard_files
-from scaffold_cpu.hub import tokenizer_config
+from scaffold_cpu._native import ModelLoadError, RequestError, gguf_parts, shard_files
 
+from . import tokenizer_config
+
+_TAG = r"(?::(?!//)(?P<tag>[^\\]+))?"
+_ID = re.compile(rf"(?P<repo>(?:\w[\w.-]*/)?\w[\w.-]*){_TAG}", re.ASCII)
+_ADDRESS = re.compile(
+    r"(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co/(?P<repo>(?:\w[\w.-]*/)?\w[\w.-]*)"
+    r"(?:/tree/(?P<branch>[^/?#]+)|/(?:blob|resolve)/(?P<commit>[^/]+)/(?P<file>[^?#]+\.gguf))?"
+    rf"/?(?:[?#].*|{_TAG})",
+    re.ASCII,
+)
+_FILE_SUFFIXES = (".gguf", ".json", ".safetensors")
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
 _SINGLE_FILE = "model.safetensors"
 _SHARD_INDEX = "model.safetensors.index.json"
 
 
-class Parts(Flag):
+class HubName(NamedTuple):
+    repo: str
+    tag: str | None
+    """Chooses a GGUF file."""
+    revision: str | None
+
+    def __str__(self) -> str:
+        return self.repo if self.tag is None else f"{self.repo}:{self.tag}"
+
+
+def hub_name(model: object, revision: str | None) -> HubName | None:
+    """From an id, or from the address of a repository or of its GGUF file."""
+    if not isinstance(model, str):
+        return None
+    if address := _ADDRESS.fullmatch(model):
+        own = unquote(address["branch"] or address["commit"] or "") or revision
+        if revision not in (None, own):
+            raise RequestError(f"revision is {revision!r}, but {model} names {own!r}")
+        return HubName(address["repo"], unquote(address["file"] or "") or address["tag"], own)
+    name = _ID.fullmatch(model)
+    if name is None or name["repo"].endswith(_FILE_SUFFIXES):
+        return None
+    return HubName(name["repo"], name["tag"], revision)
+
+
+def suggestion(path: Path) -> str:
+    """For a name that may be a mistyped path."""
+    with suppress(OSError, ValueError):
+        for neighbour in difflib.get_close_matches(path.name, os.listdir(path.parent), 1, 0.75):
+            return f"Did you mean {path.parent / neighbour}? "
+    return ""
+
+
+class Needed(Flag):
+    """Which of a model's files a caller is going to read."""
+
     TOKENIZER = auto()
     WEIGHTS = auto()
     SETTINGS = auto()
@@ -34,9 +84,9 @@ def entry_of_weights(exists: Callable[[str], bool]) -> str:
     return _SHARD_INDEX if exists(_SHARD_INDEX) and not exists(_SINGLE_FILE) else _SINGLE_FILE
 
 
-def optional_files(parts: Parts) -> list[str]:
-    optional = [GENERATION_CONFIG] if parts & (Parts.WEIGHTS | Parts.SETTINGS) else []
-    if Parts.TOKENIZER in parts:
+def optional_files(parts: Needed) -> list[str]:
+    optional = [GENERATION_CONFIG] if parts & (Needed.WEIGHTS | Needed.SETTINGS) else []
+    if Needed.TOKENIZER in parts:
         optional += [
             tokenizer_config.CONFIG_FILE,
             tokenizer_config.SPECIAL_TOKENS_FILE,
@@ -45,24 +95,26 @@ def optional_files(parts: Parts) -> list[str]:
     return optional
 
 
-def required_files(repo: str, files: list[str], parts: Parts) -> list[str]:
-    required = ["tokenizer.json"] if Parts.TOKENIZER in parts else []
-    if parts & (Parts.WEIGHTS | Parts.SETTINGS):
+def required_files(repo: str, files: list[str], parts: Needed) -> list[str]:
+    required = ["tokenizer.json"] if Needed.TOKENIZER in parts else []
+    if parts & (Needed.WEIGHTS | Needed.SETTINGS):
         required.append(CONFIG)
-    if Parts.WEIGHTS in parts:
+    if Needed.WEIGHTS in parts:
         required.append(entry_of_weights(files.__contains__))
     if missing := [file for file in required if file not in files]:
         raise MissingFile(_explain_missing(repo, files, missing), missing[0])
     return required
 
 
-def fetch_checkpoint(repo: str, files: list[str], parts: Parts, get: Callable[[str], Path]) -> Path:
+def fetch_checkpoint(
+    repo: str, files: list[str], parts: Needed, get: Callable[[str], Path]
+) -> Path:
     """Call `get` on each file that is needed, and return their folder.
 
     Optional files come first, so that an interrupted download leaves a required one missing.
     """
     optional, required = optional_files(parts), required_files(repo, files, parts)
-    if Parts.TOKENIZER in parts:
+    if Needed.TOKENIZER in parts:
         optional += filter(_is_named_template, files)
     paths = {file: get(file) for file in optional + required if file in files}
     if _SHARD_INDEX in paths:
@@ -94,7 +146,7 @@ def pick_gguf(repo: str, files: list[str], tag: str) -> list[str]:
 
 
 def _gguf_files(files: list[str]) -> list[str]:
-    # These hold a multimodal model's image encoder, or the layer that guesses ahead.
+    # These files hold an image encoder, or a multi-token prediction layer.
     is_extra = re.compile(r"mmproj|(^|/)mtp-").search
     return sorted(file for file in files if file.endswith(".gguf") and not is_extra(file))
 

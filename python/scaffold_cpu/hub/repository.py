@@ -11,16 +11,18 @@ from pathlib import Path
 from types import ModuleType
 
 from scaffold_cpu._native import ModelLoadError
-from scaffold_cpu.hub.files import (
+
+from .files import (
     CONFIG,
+    HubName,
     MissingFile,
-    Parts,
+    Needed,
     fetch_checkpoint,
     optional_files,
     pick_gguf,
     required_files,
+    suggestion,
 )
-from scaffold_cpu.hub.names import HubName, suggestion
 
 _TIMEOUT_SECONDS = 60
 # With a copy in the cache that is probably whole, a dead network is not worth a long wait.
@@ -51,7 +53,7 @@ def _status(error: Exception) -> int | None:
 
 
 class Repository:
-    def __init__(self, name: HubName, parts: Parts) -> None:
+    def __init__(self, name: HubName, parts: Needed) -> None:
         self._hub = _import_hub()
         self._name = name
         self._parts = parts
@@ -179,7 +181,7 @@ class Repository:
         if tag is None:
             return fetch_checkpoint(repo, files, self._parts, get)
         first, *others = pick_gguf(repo, files, tag)
-        for part in others if Parts.WEIGHTS in self._parts else ():
+        for part in others if Needed.WEIGHTS in self._parts else ():
             get(part)
         return get(first)
 

@@ -1,6 +1,8 @@
 """`LLM` and its results: an engine's steps, routed to whoever waits for them."""
 
-from scaffold_cpu.llm.llm import LLM
-from scaffold_cpu.llm.result import GenerationResult
-
-__all__ = ["LLM", "GenerationResult"]
+from .llm import LLM as LLM
+from .llm import Prompt as Prompt
+from .llm import is_batch as is_batch
+from .result import GenerationResult as GenerationResult
+from .result import extend_output as extend_output
+from .router import WAIT_SLICE_SECONDS as WAIT_SLICE_SECONDS

@@ -1,21 +1,18 @@
 """Text in, results out: the front that most programs use."""
 
 import numbers
-import os
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, cast, overload
+from typing import Any, ClassVar, overload
 
 import numpy as np
 
 from scaffold_cpu._native import MAX_UNFINISHED_SAMPLES, RequestError
-from scaffold_cpu.engine.looper import EngineStats, Looper, ModelInfo, Request
-from scaffold_cpu.engine.protocol import Started
-from scaffold_cpu.llm.interrupts import start_interruptibly
-from scaffold_cpu.llm.result import GenerationResult
-from scaffold_cpu.llm.router import Router
-from scaffold_cpu.records.sampling_params import SamplingParams, checked
-from scaffold_cpu.text.chat import prepare_chat
-from scaffold_cpu.text.tokenizer import Tokenizer, encode_prompt
+from scaffold_cpu.engine import EngineOptions, LoadedModel, ModelName, start_engine
+from scaffold_cpu.records import EngineStats, ModelInfo, SamplingParams, checked_params
+from scaffold_cpu.text import Tokenizer, prepare_chat
+
+from .result import GenerationResult
+from .router import Router
 
 Prompt = str | Sequence[int]
 
@@ -28,17 +25,17 @@ class LLM:
 
     result_class: ClassVar[type[GenerationResult]] = GenerationResult
 
-    def __init__(self, model: str | os.PathLike[str] | Started, **options: Any) -> None:
-        self._looper = Looper(model, **options)
-        self._router = Router(self._looper)
+    def __init__(self, model: ModelName | EngineOptions | LoadedModel, **options: Any) -> None:
+        self.router = Router(start_engine(model, options))
+        """For the package's own readers of steps: the workers and the server."""
 
     @property
     def tokenizer(self) -> Tokenizer:
-        return self._looper.tokenizer
+        return self.router.tokenizer
 
     @property
     def model_info(self) -> ModelInfo:
-        return self._looper.model_info
+        return self.router.info
 
     # A string is also a sequence of strings, so the order of these overloads matters.
     @overload
@@ -73,7 +70,7 @@ class LLM:
             raise RequestError(
                 f"got {len(sampling_params)} sampling_params for {len(prompts)} prompts"
             )
-        results = start_all(self, prompts, sampling_params, streaming=False)
+        results = self._start(prompts, sampling_params, streaming=False)
         try:
             return [result.result() for result in results]
         except BaseException:
@@ -88,7 +85,7 @@ class LLM:
         streaming: bool = False,
     ) -> GenerationResult:
         """Start one prompt and return its result at once. No event loop is needed."""
-        return start_all(self, [prompt], [sampling_params], streaming=streaming)[0]
+        return self._start([prompt], [sampling_params], streaming=streaming)[0]
 
     def chat(
         self,
@@ -146,11 +143,11 @@ class LLM:
         return result
 
     def stats(self) -> EngineStats:
-        return self._looper.stats()
+        return self.router.engine.stats()
 
     def shutdown(self) -> None:
         """Fail the requests in flight and free the model. Repeated calls do nothing."""
-        self._router.shutdown()
+        self.router.shutdown()
 
     def __enter__(self) -> "LLM":
         return self
@@ -161,51 +158,22 @@ class LLM:
     def __deepcopy__(self, memo: dict[int, Any]) -> "LLM":
         return self  # So that the clones of a controller share it.
 
-
-def start_all(
-    llm: LLM,
-    prompts: Sequence[Prompt],
-    sampling_params: Sequence[SamplingParams | None],
-    *,
-    streaming: bool,
-) -> list[GenerationResult]:
-    """Start all of the prompts, or none."""
-    requests = [
-        (prompt_ids(llm, prompt) if isinstance(prompt, str) else _as_ids(prompt), checked(params))
-        for prompt, params in zip(prompts, sampling_params, strict=True)
-    ]
-    if len(requests) == 1:
-        return _submit(llm, requests, streaming)
-    return start_interruptibly(lambda: _submit(llm, requests, streaming))
-
-
-def _submit(llm: LLM, requests: Sequence[Request], streaming: bool) -> list[GenerationResult]:
-    results = []
-    mailboxes = llm._router.submit(requests, streaming=streaming)
-    for mailbox, (ids, params) in zip(mailboxes, requests, strict=True):
-        # Copied only now that the engine has accepted their number.
-        ids, skip = list(map(int, ids)), params.skip_special_tokens is not False
-        echoed = [] if params.exclude_input_from_output else ids
-        text = llm.tokenizer.decode(echoed, skip_special_tokens=skip)
-        results.append(
-            llm.result_class(
-                llm._router, mailbox, ids, params, echoed_text=text, streaming=streaming
+    def _start(
+        self, prompts: Sequence[Prompt], given: Sequence[SamplingParams | None], *, streaming: bool
+    ) -> list[GenerationResult]:
+        all_params = list(map(checked_params, given))
+        mailboxes = self.router.submit(zip(prompts, all_params, strict=True), streaming=streaming)
+        return [
+            self.result_class(
+                self.router,
+                mailbox,
+                mailbox.request.prompt,
+                params,
+                echoed_text=self.router.echo(mailbox, params),
+                streaming=streaming,
             )
-        )
-    return results
-
-
-def prompt_ids(llm: LLM, text: str, *, add_special_tokens: bool = True) -> list[int]:
-    limit = llm.model_info.max_seq_len
-    return encode_prompt(llm.tokenizer, text, limit, add_special_tokens=add_special_tokens)
-
-
-def _as_ids(prompt: Any) -> Sequence[int]:
-    if not isinstance(prompt, list | tuple | range | np.ndarray):
-        raise RequestError(
-            f"a prompt must be a string or a list of token ids, not {type(prompt).__name__}"
-        )
-    return cast(Sequence[int], prompt)
+            for mailbox, params in zip(mailboxes, all_params, strict=True)
+        ]
 
 
 def is_batch(prompts: object) -> bool:

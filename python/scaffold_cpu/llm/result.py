@@ -2,40 +2,18 @@
 
 import math
 import threading
-import weakref
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from scaffold_cpu._native import EngineError, RequestError, refuse_forked_child
-from scaffold_cpu.llm.mailbox import Mailbox
-from scaffold_cpu.llm.router import Router
-from scaffold_cpu.records.checks import LateRefusal
-from scaffold_cpu.records.outputs import (
-    CompletionOutput,
-    GenerationStep,
-    extend_output,
-    extend_reasoning,
-)
-from scaffold_cpu.records.sampling_params import SamplingParams
-from scaffold_cpu.text.chat import ReplyParser
+from scaffold_cpu._native import RequestError, refuse_forked_child
+from scaffold_cpu.records import CompletionOutput, GenerationStep, SamplingParams, error_of
+from scaffold_cpu.text import ReplyParser
 
-
-@dataclass
-class _Link:
-    """What ties an unfinished result to its engine."""
-
-    router: Router
-    """Held so that the engine lives as long as the request."""
-    mailbox: Mailbox
-    cancel: "weakref.finalize[[int], GenerationResult]"
-    lock: threading.Lock = field(default_factory=threading.Lock)
-    parsers: list[ReplyParser] | None = None
-    """One for each sample of a chat."""
+from .router import Mailbox, Router
 
 
 class GenerationResult:
@@ -46,14 +24,16 @@ class GenerationResult:
     does whenever it is looked at. Dropping an unfinished result aborts its request.
     """
 
-    # With these, an object that has only `_outputs` is a finished result.
+    # These defaults complete a pickle, which is of a finished result.
     request_id = -1
-    _link: _Link | None = None
+    _mailbox: Mailbox | None = None
+    _parsers: list[ReplyParser] | None = None
     _streaming = False
     _context_logits: NDArray[np.float32] | None = None
     _cached_tokens = 0
     _error: str | None = None
     _error_kind: str | None = None
+    _error_code: str | None = None
 
     def __init__(
         self,
@@ -65,23 +45,19 @@ class GenerationResult:
         echoed_text: str,
         streaming: bool,
     ) -> None:
-        self.request_id = mailbox.request_id
-        self.prompt_token_ids = prompt_token_ids
-        self._streaming = streaming
-        self._echoed_text = echoed_text
+        self.request_id, self.prompt_token_ids = mailbox.request.id, prompt_token_ids
+        # The router is held so that the engine lives as long as the request.
+        self._router: Router | None = router
+        self._mailbox, self._lock = mailbox, threading.Lock()
+        self._streaming, self._echoed_text = streaming, echoed_text
+        echoed = [] if params.exclude_input_from_output else prompt_token_ids
         self._last_changed: list[int] = []
         self._outputs = [
             CompletionOutput(
-                index,
-                token_ids=[] if params.exclude_input_from_output else list(prompt_token_ids),
-                logprobs=None if params.logprobs is None else [],
+                index, token_ids=list(echoed), logprobs=None if params.logprobs is None else []
             )
-            for index in range(mailbox.num_samples)
+            for index in range(mailbox.request.n)
         ]
-        cancel = weakref.finalize(self, router.cancel, self.request_id)
-        # At exit a waiter must get the shutdown's error, not a short answer.
-        cancel.atexit = False
-        self._link = _Link(router, mailbox, cancel)
 
     @property
     def outputs(self) -> list[CompletionOutput]:
@@ -105,7 +81,7 @@ class GenerationResult:
     def finished(self) -> bool:
         """Whether `outputs` is final."""
         self._refresh()
-        return self._link is None
+        return self._mailbox is None
 
     def result(self, timeout: float | None = None) -> "GenerationResult":
         """Block until the end. A `TimeoutError` leaves the request running; Ctrl-C aborts it."""
@@ -137,8 +113,8 @@ class GenerationResult:
 
     def abort(self) -> None:
         """Stop generating. Unfinished samples keep their tokens and end as `"cancelled"`."""
-        if (link := self._link) is not None:
-            link.cancel()
+        if (mailbox := self._mailbox) is not None:
+            mailbox.cancel()
 
     def close(self) -> None:
         """Abort, under the name that `contextlib.closing` calls."""
@@ -175,18 +151,17 @@ class GenerationResult:
     def __getstate__(self) -> dict[str, Any]:
         if not self.finished:
             raise TypeError("an unfinished result cannot be pickled or copied: wait for it first")
-        return self.__dict__
+        return {k: v for k, v in vars(self).items() if k not in ("_lock", "_parsers", "_router")}
 
     def __repr__(self) -> str:
         return (
             f"{type(self).__name__}(request_id={self.request_id}, "
-            f"outputs={self._outputs!r}, finished={self._link is None})"
+            f"outputs={self._outputs!r}, finished={self._mailbox is None})"
         )
 
     def _read_as_chat(self, new_parser: Callable[[], ReplyParser]) -> None:
         """Call before anything has looked at the result."""
-        assert self._link is not None
-        self._link.parsers = [new_parser() for _ in self._outputs]
+        self._parsers = [new_parser() for _ in self._outputs]
 
     def _require_stream(self) -> None:
         if not self._streaming:
@@ -195,11 +170,11 @@ class GenerationResult:
     def _stream_is_over(self) -> bool:
         self._require_stream()
         self._raise_if_failed()
-        return self._link is None
+        return self._mailbox is None
 
     def _raise_if_failed(self) -> None:
         if self._error is not None:
-            raise (LateRefusal if self._error_kind == "request" else EngineError)(self._error)
+            raise error_of(self._error, self._error_kind, self._error_code)
 
     @contextmanager
     def _aborting_if_interrupted(self) -> Iterator[None]:
@@ -209,22 +184,22 @@ class GenerationResult:
             self.abort()
             raise
 
-    def _live_link(self) -> _Link | None:
-        if (link := self._link) is not None:
+    def _live_mailbox(self) -> Mailbox | None:
+        if (mailbox := self._mailbox) is not None:
             refuse_forked_child()
-        return link
+        return mailbox
 
     def _take_blocking(self, count: float, timeout: float) -> bool:
         with self._aborting_if_interrupted():
-            if (link := self._live_link()) and not link.mailbox.wait(count, timeout):
+            if (mailbox := self._live_mailbox()) and not mailbox.wait(count, timeout):
                 return False
             self._take(count)
         self._raise_if_failed()
         return True
 
     async def _take_async(self, count: float) -> None:
-        if link := self._live_link():
-            await link.mailbox.wait_async(count)
+        if mailbox := self._live_mailbox():
+            await mailbox.wait_async(count)
         self._take(count)
         self._raise_if_failed()
 
@@ -234,19 +209,20 @@ class GenerationResult:
 
     def _take(self, limit: float) -> None:
         """Move up to `limit` queued steps into `outputs`."""
-        if (link := self._live_link()) is None:
+        if (mailbox := self._live_mailbox()) is None:
             return
-        with link.lock:
-            steps = link.mailbox.take(limit)
+        with self._lock:
+            steps = mailbox.take(limit)
             # Merely looking at a result again must not wipe `text_diff`.
             if steps or self._streaming:
-                self._absorb(steps, link.parsers)
-            if link.mailbox.exhausted:
-                self._error, self._error_kind = link.mailbox.error, link.mailbox.error_kind
-                link.cancel.detach()
-                self._link = None
+                self._absorb(steps)
+            if mailbox.exhausted:
+                if step := mailbox.failure:
+                    self._error, self._error_kind = step.error, step.error_kind
+                    self._error_code = step.error_code
+                self._mailbox = self._router = None
 
-    def _absorb(self, steps: list[GenerationStep], parsers: list[ReplyParser] | None) -> None:
+    def _absorb(self, steps: list[GenerationStep]) -> None:
         lead, self._echoed_text = self._echoed_text, ""
         # Only samples that have news, or whose `text_diff` is now old: there may be a thousand.
         stale = range(len(self._outputs)) if lead else self._last_changed
@@ -262,32 +238,39 @@ class GenerationResult:
                     output.prompt_logprobs = step.prompt_logprobs
         self._last_changed = [index for index, own in by_sample.items() if own or lead]
         for index, own_steps in by_sample.items():
-            output = self._outputs[index]
-            if parsers is None:
-                extend_output(output, own_steps, lead=lead)
-            else:
-                _extend_chat(output, own_steps, parsers[output.index], lead=lead)
+            parser = self._parsers[index] if self._parsers else None
+            extend_output(self._outputs[index], own_steps, parser, lead)
 
 
-def changed_samples(result: GenerationResult) -> list[int]:
-    """The indices of the outputs that a stream's last advance added to."""
-    return result._last_changed
-
-
-def unread_steps(result: GenerationResult) -> int:
-    return 0 if (link := result._link) is None else link.mailbox.backlog
-
-
-def _extend_chat(
-    output: CompletionOutput, steps: list[GenerationStep], parser: ReplyParser, *, lead: str
+def extend_output(
+    output: CompletionOutput,
+    steps: list[GenerationStep],
+    parser: ReplyParser | None,
+    lead: str = "",
 ) -> None:
-    contents = []
+    """Take in a sample's next steps, after the text `lead`. A chat's pass through its parser."""
+    pieces, thoughts = [lead], []
     for step in steps:
         token_ids = [] if step.token_id is None else [step.token_id]
-        contents.append(replace(step, text=parser.feed(step.text, token_ids, final=step.is_final)))
-        extend_reasoning(output, parser.new_reasoning)
-    extend_output(output, contents, lead=lead)
-    output.tool_calls += parser.tool_calls[len(output.tool_calls) :]
-    output.reasoning_tokens = parser.reasoning_tokens
-    if output.finish_reason == "stop" and output.tool_calls:
-        output.finish_reason = "tool_calls"
+        output.token_ids += token_ids
+        output.cumulative_logprob += step.log_prob or 0.0
+        if token_ids and output.logprobs is not None:
+            output.logprobs.append(step.top_logprobs or {})
+        output.finish_reason, output.stop_reason = step.finish_reason, step.stop_reason
+        if parser is None:
+            pieces.append(step.text)
+            continue
+        calls = len(parser.tool_calls)
+        pieces.append(parser.feed(step.text, token_ids, final=step.is_final))
+        thoughts.append(parser.new_reasoning)
+        output.tool_calls += parser.tool_calls[calls:]
+        output.reasoning_tokens = parser.reasoning_tokens
+        if step.finish_reason == "stop" and parser.tool_calls:
+            output.finish_reason = "tool_calls"
+    output.text_diff = "".join(pieces)
+    # CPython appends in place to a string that nothing else holds, and otherwise copies it all.
+    text, reasoning = output.text, output.reasoning_content or ""
+    output.text, output.reasoning_content = "", None
+    text += output.text_diff
+    reasoning += "".join(thoughts)
+    output.text, output.reasoning_content = text, reasoning or None

@@ -1,108 +1,230 @@
-"""The one thread that reads a looper and hands each step to its request's mailbox."""
+"""Hands an engine's steps to the mailboxes of their requests, on any thread or event loop."""
 
+import asyncio
 import threading
+import time
 import weakref
-from collections.abc import Sequence
-from contextlib import suppress
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+from weakref import WeakValueDictionary
 
-from scaffold_cpu._native import EngineError, refuse_forked_child
-from scaffold_cpu.engine.looper import Looper, Request, demand_of, submit_all
-from scaffold_cpu.llm.mailbox import Mailbox
+import numpy as np
 
+from scaffold_cpu._native import EngineError, Request, RequestError, refuse_forked_child
+from scaffold_cpu.engine import Engine, LoadedModel, final_step, make_request
+from scaffold_cpu.records import GenerationStep, SamplingParams, error_of
+from scaffold_cpu.text import encode_prompt
+
+# Not every platform lets Ctrl-C interrupt a wait on a lock, so long waits are cut into slices.
+WAIT_SLICE_SECONDS = 0.25
+# A reader with a backlog never has to wait, and would keep its event loop from everything else.
+_WAITS_IN_ONE_TURN = 16
 _JOIN_SECONDS = 5.0
 
 
 class Router:
     """Keeps an engine running for as long as an `LLM` or an unfinished result refers to it."""
 
-    def __init__(self, looper: Looper) -> None:
+    def __init__(self, model: LoadedModel) -> None:
         refuse_forked_child()
+        self.engine, self.tokenizer, self.options, _ = model
+        self.info = self.engine.model_info()
+        # Weak, so that a request is cancelled when its reader drops the mailbox.
+        self._mailboxes: WeakValueDictionary[int, Mailbox] = WeakValueDictionary()
         # The thread never refers to the router, or the router could not be collected.
-        self._reader = _Reader(looper)
-        self._reader.start()
-        weakref.finalize(self, self._reader.stop)
+        thread = threading.Thread(
+            target=_route,
+            args=(self.engine, self._mailboxes),
+            name="scaffold_cpu-reader",
+            daemon=True,
+        )
+        thread.start()
+        self.shutdown = partial(_stop, self.engine, thread)
+        # Also runs at exit, so that a forgotten engine does not compute through finalisation.
+        weakref.finalize(self, self.shutdown)
 
-    def submit(self, requests: Sequence[Request], *, streaming: bool) -> list[Mailbox]:
-        """A stream may be given up, so a sample store serves it only as far as it is read."""
+    def encode(self, prompt: str | Sequence[int]) -> Sequence[int]:
+        if isinstance(prompt, str):
+            return encode_prompt(self.tokenizer, prompt, self.info.max_seq_len)
+        if not isinstance(prompt, list | tuple | range | np.ndarray):
+            raise RequestError(
+                f"a prompt must be a string or a list of token ids, not {type(prompt).__name__}"
+            )
+        return prompt
+
+    def submit(
+        self, prompts: Iterable[tuple[str | Sequence[int], SamplingParams]], *, streaming: bool
+    ) -> list["Mailbox"]:
+        """Start all or none. A stream may be given up, so a store serves it only as it is read."""
         # Before any lock is taken: a child inherits locks, but not the threads holding them.
         refuse_forked_child()
-        return self._reader.submit(requests, streaming)
-
-    def cancel(self, request_id: int) -> None:
-        self._reader.cancel(request_id)
-
-    def shutdown(self) -> None:
-        self._reader.stop()
-
-
-class _Reader(threading.Thread):
-    def __init__(self, looper: Looper) -> None:
-        super().__init__(name="scaffold_cpu-reader", daemon=True)
-        self._looper = looper
-        self._demand = demand_of(looper)
-        self._mailboxes: dict[int, Mailbox] = {}
-        # A step can arrive before its submitter has learnt the request's id. Tracking submitters,
-        # instead of locking around them, keeps a slow submission from holding up other streams.
-        self._submitters: set[object] = set()
-        self._registered = threading.Condition()
-
-    def submit(self, requests: Sequence[Request], streaming: bool) -> list[Mailbox]:
-        ticket = object()
+        requests = [
+            make_request(
+                self.tokenizer, self.info, self.encode(prompt), params, on_demand=streaming
+            )
+            for prompt, params in prompts
+        ]
+        mailboxes = [Mailbox(self.engine, request) for request in requests]
+        self._mailboxes.update((mailbox.request.id, mailbox) for mailbox in mailboxes)
         try:
-            self._submitters.add(ticket)
-            request_ids = submit_all(self._looper, requests, on_demand=streaming)
-            mailboxes = [
-                Mailbox(request_id, params.n or 1, self._demand)
-                for request_id, (_, params) in zip(request_ids, requests, strict=True)
-            ]
-            self._mailboxes.update(zip(request_ids, mailboxes, strict=True))
-            return mailboxes
+            self.engine.submit(requests)
+        except BaseException:
+            # Ctrl-C may have come just after they were queued.
+            for mailbox in mailboxes:
+                mailbox.cancel()
+            raise
+        return mailboxes
+
+    def echo(self, mailbox: "Mailbox", params: SamplingParams) -> str:
+        """The text that is to stand before the request's output."""
+        if params.exclude_input_from_output:
+            return ""
+        skip = params.skip_special_tokens is not False
+        return self.tokenizer.decode(mailbox.request.prompt, skip_special_tokens=skip)
+
+
+class Mailbox:
+    """One request's steps. Waiting takes nothing out, so a wait that is cancelled loses nothing.
+
+    A waiter says how many steps it wants (`math.inf` for all) and is woken only then.
+    """
+
+    def __init__(self, engine: Engine, request: Request) -> None:
+        self.request = request
+        self.cancel = weakref.finalize(self, _cancel, engine, request.id)
+        # At exit a waiter must get the shutdown's error, not a short answer.
+        self.cancel.atexit = False
+        self.closed = False
+        """No more steps will come."""
+        self.failure: GenerationStep | None = None
+        self._engine = engine
+        self._unfinished = request.n
+        self._taken = self._needless_waits = 0
+        self._steps: deque[GenerationStep] = deque()
+        self._waiters: dict[Callable[[], None], float] = {}
+        self._lock = threading.Lock()
+
+    @property
+    def exhausted(self) -> bool:
+        return self.closed and not self._steps
+
+    @property
+    def backlog(self) -> int:
+        return len(self._steps)
+
+    def deliver(self, step: GenerationStep) -> None:
+        with self._lock:
+            if self.closed:
+                return
+            self._steps.append(step)
+            self._unfinished -= step.is_final
+            # One failed sample fails the request.
+            self.failure = None if step.error is None else step
+            self.closed = self._unfinished == 0 or self.failure is not None
+            self._wake_satisfied()
+        if self.failure is not None:
+            self.cancel()
+        elif self.closed:
+            self.cancel.detach()
+
+    def raise_if_failed(self) -> None:
+        """Once every step has been taken."""
+        if self.exhausted and (step := self.failure):
+            raise error_of(step.error or "", step.error_kind, step.error_code)
+
+    def take(self, limit: float) -> list[GenerationStep]:
+        # A reader that polls never calls `wait`, so the store must be asked here too.
+        self._ask_for(limit)
+        with self._lock:
+            count = int(min(limit, len(self._steps)))
+            self._taken += count
+            return [self._steps.popleft() for _ in range(count)]
+
+    def wait(self, count: float, timeout: float) -> bool:
+        """Block until `count` steps are queued or no more will come. False on timeout."""
+        deadline = time.monotonic() + timeout
+        ready = threading.Event()
+        with self._waking(ready.set, count):
+            while not self._has(count):
+                remaining = deadline - time.monotonic()
+                if remaining <= 0:
+                    return False
+                if ready.wait(min(remaining, WAIT_SLICE_SECONDS)):
+                    break
+        return True
+
+    async def wait_async(self, count: float) -> None:
+        if self._has(count):
+            self._needless_waits += 1
+            if self._needless_waits % _WAITS_IN_ONE_TURN == 0:
+                await asyncio.sleep(0)
+            return
+        loop = asyncio.get_running_loop()
+        ready = asyncio.Event()
+
+        def wake() -> None:
+            with suppress(RuntimeError):  # The loop has closed, and its waiter went with it.
+                loop.call_soon_threadsafe(ready.set)
+
+        with self._waking(wake, count):
+            if not self._has(count):
+                await ready.wait()
+
+    def _has(self, count: float) -> bool:
+        return self.closed or len(self._steps) >= count
+
+    def _ask_for(self, count: float) -> None:
+        if not self._has(count):
+            self._engine.want(self.request.id, self._taken + count)
+
+    @contextmanager
+    def _waking(self, wake: Callable[[], None], count: float) -> Iterator[None]:
+        # No lock here: the garbage collector can end an abandoned wait on a thread that holds it.
+        self._waiters[wake] = count
+        try:
+            self._ask_for(count)
+            yield
         finally:
-            self._submitters.discard(ticket)
-            with self._registered:
-                self._registered.notify()
+            self._waiters.pop(wake, None)
 
-    def cancel(self, request_id: int) -> None:
-        with suppress(EngineError):  # An engine that is gone has nothing left to cancel.
-            self._looper.cancel(request_id)
+    def _wake_satisfied(self) -> None:
+        for wake, count in self._waiters.copy().items():
+            if self._has(count):
+                self._waiters.pop(wake, None)
+                wake()
 
-    def stop(self) -> None:
-        self._looper.shutdown()
-        if threading.current_thread() is not self:
-            self.join(_JOIN_SECONDS)
 
-    def run(self) -> None:
-        try:
-            while True:
-                self._route_next_steps()
-        except EngineError as error:
-            self._fail_all(str(error))
-        except BaseException as error:
-            # Without its reader the engine is useless, and nobody may be left waiting.
-            self._looper.shutdown()
-            self._fail_all(f"the thread that reads the engine failed: {error!r}")
+def _route(engine: Engine, mailboxes: "WeakValueDictionary[int, Mailbox]") -> None:
+    try:
+        while True:
+            _deliver(engine.pull_tokens(None), mailboxes)
+    except EngineError as error:
+        cause = str(error)
+    except BaseException as error:
+        # Without this thread the engine is useless, and nobody may be left waiting.
+        engine.shutdown()
+        cause = f"the thread that reads the engine failed: {error!r}"
+    with suppress(KeyError):
+        while True:
+            request_id, mailbox = mailboxes.popitem()
+            mailbox.deliver(final_step(request_id, 0, EngineError(cause)))
 
-    def _route_next_steps(self) -> None:
-        for step in self._looper.pull_tokens():
-            mailbox = self._find(step.request_id)
-            if mailbox is not None:
-                mailbox.deliver(step)
-                if mailbox.closed:
-                    del self._mailboxes[step.request_id]
-            # Nobody will read the rest of a request that failed, or whose submitter hit Ctrl-C.
-            if mailbox is None or step.error is not None:
-                self.cancel(step.request_id)
 
-    def _find(self, request_id: int) -> Mailbox | None:
-        if request_id not in self._mailboxes:
-            with self._registered:
-                self._registered.wait_for(
-                    lambda: request_id in self._mailboxes or not self._submitters
-                )
-        return self._mailboxes.get(request_id)
+def _deliver(steps: list[GenerationStep], mailboxes: "WeakValueDictionary[int, Mailbox]") -> None:
+    # A function of its own, so that no mailbox stays referred to while the thread waits.
+    for step in steps:
+        if (mailbox := mailboxes.get(step.request_id)) is not None:
+            mailbox.deliver(step)
 
-    def _fail_all(self, cause: str) -> None:
-        with self._registered:
-            self._registered.wait_for(lambda: not self._submitters)
-        while self._mailboxes:
-            self._mailboxes.popitem()[1].fail(cause)
+
+def _cancel(engine: Engine, request_id: int) -> None:
+    with suppress(EngineError):  # An engine that is gone has nothing left to cancel.
+        engine.cancel(request_id)
+
+
+def _stop(engine: Engine, thread: threading.Thread) -> None:
+    engine.shutdown()
+    if threading.current_thread() is not thread:
+        thread.join(_JOIN_SECONDS)

@@ -7,9 +7,10 @@ from functools import lru_cache
 from typing import Any
 
 from scaffold_cpu._native import RequestError
-from scaffold_cpu.records.json_schemas import make_enforceable
 
-# The engine refuses far shorter ones, so a longer one is not worth the time.
+from .json_schemas import make_enforceable
+
+# A longer schema is not rewritten, since the engine is going to refuse its size.
 _LONGEST_REWRITTEN = 1 << 20
 
 

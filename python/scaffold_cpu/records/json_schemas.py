@@ -1,4 +1,4 @@
-"""Rewrites what a JSON schema says in words that llguidance lacks into words that it has."""
+"""Rewrites the JSON Schema keywords that llguidance lacks into ones that it supports."""
 
 from collections.abc import Iterator, Mapping
 from itertools import islice
@@ -32,7 +32,7 @@ _PARTNERS = {
     "minContains": ("contains",),
     "maxContains": ("contains",),
 }
-# These say what a string is for, and any string fits them.
+# These formats only say what a string is for, so any string fits them.
 _FREE_FORMATS = ("path", "file-path", "directory-path", "password", "binary")
 _HEX, _BASE64 = "[0-9a-fA-F]", "[A-Za-z0-9+/]"
 _FORMAT_PATTERNS = {

@@ -1,14 +1,43 @@
-"""The records that generation produces: steps from the looper, and the samples they add up to."""
+"""What an engine gives back: steps, the samples that they add up to, and its own figures."""
 
+import json
+import random
+import string
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from scaffold_cpu.records.tool_calls import ToolCall
-
 FinishReason = Literal["stop", "length", "cancelled", "error"]
+
+
+def _new_id() -> str:
+    # Mistral's templates refuse any id but nine letters and digits.
+    return "".join(random.SystemRandom().choices(string.ascii_letters + string.digits, k=9))
+
+
+@dataclass(frozen=True)
+class FunctionCall:
+    name: str
+    arguments: str
+    """A JSON object, as the model wrote it."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ToolCall:
+    id: str = field(default_factory=_new_id, compare=False)
+    """Random, so it is left out of comparisons: a repeated run gives equal calls."""
+    type: str = "function"
+    function: FunctionCall
+
+
+def parsed_arguments(arguments: Any) -> Any:
+    """A tool call's arguments, which are usually JSON text. Other values stay as they are."""
+    try:
+        return json.loads(arguments.strip() or "{}") if isinstance(arguments, str) else arguments
+    except (ValueError, RecursionError):
+        return arguments
 
 
 class Logprob(NamedTuple):
@@ -32,12 +61,19 @@ class GenerationStep:
     top_logprobs: dict[int, Logprob] | None = None
     text: str = ""
     """Empty while a character or a possible stop string is incomplete."""
+    thinking: int = 0
+    """How many characters at the start of `text` precede the reply. If any do, so does all the
+    text of earlier steps."""
+    in_thinking: bool = False
+    """Whether the sample is still thinking after this step, and so has no reply yet."""
     is_final: bool = False
     finish_reason: FinishReason | None = None
     stop_reason: str | int | None = None
     error: str | None = None
     error_kind: Literal["request", "engine"] | None = None
     """Whose fault the error is."""
+    error_code: str | None = None
+    """The `code` of a `RequestError`."""
 
     # Set on a request's first step only.
     cached_tokens: int | None = None
@@ -83,25 +119,48 @@ class CompletionOutput:
         return message
 
 
-def extend_output(output: CompletionOutput, steps: list[GenerationStep], *, lead: str) -> None:
-    """Take in a sample's next steps, after the text `lead`."""
-    output.text_diff = lead + "".join(step.text for step in steps)
-    # CPython appends in place to a string that nothing else holds, and otherwise copies it all.
-    text, output.text = output.text, ""
-    text += output.text_diff
-    output.text = text
-    for step in steps:
-        if step.token_id is not None:
-            output.token_ids.append(step.token_id)
-            output.cumulative_logprob += step.log_prob or 0.0
-            if output.logprobs is not None:
-                output.logprobs.append(step.top_logprobs or {})
-        if step.is_final:
-            output.finish_reason = step.finish_reason
-            output.stop_reason = step.stop_reason
+@dataclass(frozen=True, kw_only=True)
+class EngineStats:
+    """What the engine is doing now, and its totals since it started."""
+
+    running: int
+    waiting: int
+    prefill_tokens: int
+    """Prompt tokens that were computed."""
+    cached_tokens: int
+    """Prompt tokens that were reused."""
+    generated_tokens: int
+    replayed_tokens: int = 0
+    """Tokens that came from the sample store. They are not among `generated_tokens`."""
+    drafted_tokens: int = 0
+    """Guesses at later tokens that were computed."""
+    accepted_tokens: int = 0
+    """Those of them that were right, and so saved a step."""
+    preemptions: int
+    kv_pages_in_use: int
+    """Pages held by live requests."""
+    kv_pages_total: int
+    isa: str
+    num_threads: int
 
 
-def extend_reasoning(output: CompletionOutput, more: str) -> None:
-    reasoning, output.reasoning_content = output.reasoning_content or "", None
-    reasoning += more
-    output.reasoning_content = reasoning or None
+@dataclass(frozen=True, kw_only=True)
+class ModelInfo:
+    """The sizes and end tokens of a loaded model."""
+
+    vocab_size: int
+    max_seq_len: int
+    end_ids: list[int]
+    suppressed_ids: tuple[int, ...] = ()
+    """The tokens that the model's makers bar from every output."""
+    num_labels: int | None
+    """The width of a reward model's output; None for a generator."""
+    head: str = "vocabulary"
+    """Of a reward model: `sequence`, `token`, `value` or `process`."""
+    weight_bytes: int
+    kv_page_tokens: int
+    kv_page_bytes: int
+    kv_tokens: int = 0
+    """The longest sequence that the cache can hold."""
+    state_bytes: int = 0
+    """What a recurrent model takes of the cache for each running sample, and for each snapshot."""

@@ -2,10 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import Any, ClassVar
 
 from scaffold_cpu._native import RequestError
-from scaffold_cpu.records.guided_decoding import GuidedDecodingParams, plain_form
+
+from .guided_decoding import GuidedDecodingParams, plain_form
 
 
 @dataclass(kw_only=True, slots=True)
@@ -36,6 +37,8 @@ class SamplingParams:
     stop: str | Sequence[str] | None = None
     stop_in_thinking: bool | None = None
     """Whether `stop` can end the thinking. By default it can in `generate`, and not in `chat`."""
+    stop_line: str | None = None
+    """A regular expression. The first line of the reply that has a match ends the sample."""
     stop_token_ids: Sequence[int] | None = None
     end_id: int | None = None
     """Replaces the model's own end tokens."""
@@ -66,7 +69,23 @@ _ENGINE_FIELDS = tuple(
 )
 
 
-def checked(params: SamplingParams | None) -> SamplingParams:
+class Overrides:
+    """The one hook through which `scaffold-cpu run` changes what a program asks for."""
+
+    active: ClassVar["Overrides"]
+
+    def model(self, name: object) -> str | None:
+        """The model to load in place of this one, if any."""
+        return None
+
+    def sampling(self, params: SamplingParams) -> SamplingParams:
+        return params
+
+
+Overrides.active = Overrides()
+
+
+def checked_params(params: SamplingParams | None) -> SamplingParams:
     """Supply the default, and check what the engine never sees."""
     if params is None:
         return SamplingParams()
@@ -80,16 +99,15 @@ def checked(params: SamplingParams | None) -> SamplingParams:
     return params
 
 
-def is_greedy(params: SamplingParams) -> bool:
-    unset = (params.temperature, params.top_k, params.top_p, params.min_p) == (None,) * 4
-    return unset or params.temperature == 0 or params.top_k == 1 or params.top_p == 0
+def stop_strings(stop: str | Sequence[str] | None) -> Any:
+    """As a list. Anything that is no string is left for the engine to check."""
+    return [stop] if isinstance(stop, str) else [] if stop is None else stop
 
 
 def engine_fields(params: SamplingParams) -> dict[str, Any]:
     """The fields that the engine acts on, in its spelling."""
     values = {name: getattr(params, name) for name in _ENGINE_FIELDS}
-    if isinstance(params.stop, str):
-        values["stop"] = [params.stop]
+    values["stop"] = stop_strings(params.stop)
     if params.guided_decoding is not None:
         values["guided_decoding"] = plain_form(params.guided_decoding)
     return values

@@ -4,50 +4,65 @@ A controller yields tasks, workers fill them in, and `ScaffoldingLlm` connects t
 The names in `__all__` are the public ones. The modules that define them are not.
 """
 
-from scaffold_cpu._moved import keep_old_names
-
-from .answers import (
+from scaffold_cpu._pickles import publish
+from scaffold_cpu.answers import (
     extract_answer,
     extract_answer_from_boxed,
     extract_answer_with_regex,
     get_digit_majority_vote_result,
     get_majority_result,
 )
+
 from .controllers.adaptive_vote import AdaptiveVoteController
 from .controllers.beam import BeamSearchController
 from .controllers.best_of_n import BestOfNController
 from .controllers.deepconf import DeepConfController
 from .controllers.dynasor import DynasorController
-from .controllers.early_vote import EarlyVoteController
-from .controllers.judge import JudgeController
 from .controllers.mcts import TreeSearchController
 from .controllers.native import NativeChatController, NativeGenerationController
 from .controllers.native_reward import NativeRewardController
 from .controllers.particles import ParticleFilterController
-from .controllers.reward import ConfidenceController, PRMController
+from .controllers.reward import ConfidenceController, JudgeController, PRMController
 from .controllers.tool_loop import ChatWithMCPController
-from .controllers.vote import MajorityVoteController
-from .controllers.weighted_vote import WeightedVoteController
-from .runtime.benchmark import ScaffoldingBenchRequest, async_scaffolding_benchmark
+from .controllers.vote import EarlyVoteController, MajorityVoteController, WeightedVoteController
+from .methods.built_in import DEFAULT_SAMPLES as DEFAULT_SAMPLES
+from .methods.built_in import scorer_for
+from .methods.setup import DEFAULT_MAX_TOKENS as DEFAULT_MAX_TOKENS
+from .methods.setup import DEFAULT_THINKING_TOKENS as DEFAULT_THINKING_TOKENS
+from .methods.setup import Setup as Setup
+from .methods.strategy import DEFAULT_SAMPLING as DEFAULT_SAMPLING
+from .methods.strategy import SAMPLES_HELP as SAMPLES_HELP
+from .methods.strategy import STRATEGY_NAMES as STRATEGY_NAMES
+from .methods.strategy import Strategy
+from .methods.strategy import load_function as load_function
+from .methods.strategy import source_digest as source_digest
+from .runtime.branches import ExecutionScope, current_scope, fork
+from .runtime.branches import check_seed as check_seed
+from .runtime.branches import derive_seed as derive_seed
 from .runtime.collections import (
     ChatTokenCounter,
+    DropKVCacheWorkerTag,
     GenerationTokenCounter,
     TaskCollection,
     TaskTimer,
+    drop_kv_cache_scope,
+    sub_request_node,
     with_task_collection,
 )
 from .runtime.controller import Controller, ParallelProcess
-from .runtime.forking import fork
-from .runtime.hints import DropKVCacheWorkerTag, drop_kv_cache_scope, sub_request_node
 from .runtime.llm import ScaffoldingLlm
-from .runtime.metrics import TaskMetricsCollector
+from .runtime.metrics import (
+    ScaffoldingBenchRequest,
+    TaskMetricsCollector,
+    async_scaffolding_benchmark,
+)
 from .runtime.result import AbortedError, ScaffoldingResult
-from .runtime.scope import ExecutionScope, current_scope
+from .runtime.result import answer_in as answer_in
+from .runtime.result import result_page as result_page
 from .runtime.tracing.notes import note
+from .runtime.tracing.trace import samples_in as samples_in
+from .runtime.tracing.trace import total_in as total_in
 from .runtime.worker import TaskError, Worker
-from .scorers import scorer_for
-from .strategies import Strategy
-from .tasks.conversation import Conversation
 from .tasks.messages import (
     AssistantMessage,
     OpenAIToolDescription,
@@ -57,7 +72,9 @@ from .tasks.messages import (
     ToolMessage,
     UserMessage,
 )
-from .tasks.prompts import chat_prompt
+from .tasks.prompts import Conversation, chat_prompt
+from .tasks.prompts import text_or_ids as text_or_ids
+from .tasks.prompts import with_conversation as with_conversation
 from .tasks.task import (
     ChatTask,
     DropKVCacheTask,
@@ -70,10 +87,12 @@ from .tasks.task import (
     TaskStatus,
     TokenizeTask,
 )
-from .workers.cpu import CpuWorker
+from .tasks.task import RemovedResult as RemovedResult
+from .tasks.task import split_output as split_output
+from .workers.cpu import CpuWorker, RayWorker
 from .workers.mcp import MCPWorker
+from .workers.model import ModelWorker as ModelWorker
 from .workers.openai import OpenaiWorker, TRTOpenaiWorker
-from .workers.ray import RayWorker
 
 __all__ = [
     "AbortedError",
@@ -148,4 +167,4 @@ __all__ = [
     "with_task_collection",
 ]
 
-keep_old_names(__name__)
+publish(globals())

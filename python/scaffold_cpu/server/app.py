@@ -13,24 +13,27 @@ from fastapi.responses import Response
 from starlette.exceptions import HTTPException
 
 from scaffold_cpu import LLM
-from scaffold_cpu.llm.llm import start_all
-from scaffold_cpu.server import protocol
-from scaffold_cpu.server.encoding import json_response
-from scaffold_cpu.server.errors import ApiError
-from scaffold_cpu.server.gateway import Gateway
-from scaffold_cpu.server.health import Health
-from scaffold_cpu.server.metrics import Metrics
-from scaffold_cpu.server.protocol import BodyT, ChatBody, CompletionBody, ResponsesBody
-from scaffold_cpu.server.protocol.items import NO_STATE
-from scaffold_cpu.server.replies.base import Reply
-from scaffold_cpu.server.replies.choices import ChoicesReply
-from scaffold_cpu.server.replies.layouts import ChatLayout, CompletionLayout
-from scaffold_cpu.server.replies.response import ResponseReply
-from scaffold_cpu.server.settings import Settings
-from scaffold_cpu.server.work.admission import Admission
-from scaffold_cpu.server.work.jobs import EngineJob, Job
-from scaffold_cpu.server.work.strategy import StrategyRunner
-from scaffold_cpu.server.work.threads import Threads
+from scaffold_cpu.scaffolding import Setup
+from scaffold_cpu.text import prepare_chat
+
+from .bodies import (
+    BodyT,
+    CacheHintBody,
+    ChatBody,
+    CompletionBody,
+    DetokenizeBody,
+    TokenizeBody,
+    parse_body,
+)
+from .gateway import Gateway
+from .jobs import Admission, EngineJob, Job, Threads
+from .monitoring import Health, Metrics
+from .replies import ChatWriter, ChoicesReply, CompletionWriter, Reply
+from .responses_body import NO_STATE, ResponsesBody
+from .responses_reply import ResponseReply
+from .settings import ServerSettings
+from .strategy import StrategyRunner
+from .wire import ApiError, json_response
 
 _NO_TELEMETRY: Any = {"tracing": False, "metrics": False, "logs": False, "auto_configure": False}
 # Where TensorRT-LLM's worker posts, now and in its earlier versions.
@@ -43,11 +46,16 @@ _UPSTREAM_CACHE_HINTS = (
 
 
 def create_app(
-    llm: LLM, settings: Settings, strategies: StrategyRunner, threads: Threads, health: Health
+    llm: LLM,
+    settings: ServerSettings,
+    setup: Setup,
+    strategies: StrategyRunner,
+    threads: Threads,
+    health: Health,
 ) -> FastAPI:
     admission = Admission(settings)
     metrics = Metrics(llm, admission, health)
-    routes = _Routes(llm, settings, strategies, threads, admission, health)
+    routes = _Routes(llm, settings, setup, strategies, threads, admission, health)
 
     # No generated pages: they would have browsers load scripts from elsewhere.
     app = FastAPI(openapi_url=None, telemetry=_NO_TELEMETRY)
@@ -83,7 +91,8 @@ class _Routes:
     def __init__(
         self,
         llm: LLM,
-        settings: Settings,
+        settings: ServerSettings,
+        setup: Setup,
         strategies: StrategyRunner,
         threads: Threads,
         admission: Admission,
@@ -91,7 +100,7 @@ class _Routes:
     ) -> None:
         self._llm = llm
         self._name = settings.model_name
-        self._defaults = settings.defaults
+        self._setup = setup
         self._strategies = strategies
         self._threads = threads
         self._admission = admission
@@ -102,24 +111,23 @@ class _Routes:
         body = self._parse(CompletionBody, request)
         prompts = body.prompts()
         params = body.sampling_params(
-            self._defaults,
+            self._setup,
             logprobs=body.logprobs,
             prompt_logprobs=body.logprobs if body.echo else None,
         )
 
         def start() -> Reply:
-            results = start_all(self._llm, prompts, [params] * len(prompts), streaming=body.stream)
-            prompt_ids = [result.prompt_token_ids for result in results]
-            layout = CompletionLayout(body, self._llm.tokenizer, prompt_ids)
-            return ChoicesReply(EngineJob(results, streaming=body.stream), body, layout, self._name)
+            job = EngineJob(self._llm, prompts, params, streaming=body.stream)
+            writer = CompletionWriter(body, self._llm.tokenizer, job.prompt_ids)
+            return ChoicesReply(job, body, writer, self._name)
 
         return await self._generate(request, start, body.stream, len(prompts) * body.n)
 
     async def chat(self, request: Request) -> Response:
         body = self._parse(ChatBody, request)
-        layout = ChatLayout(body, self._llm.tokenizer)
+        writer = ChatWriter(body, self._llm.tokenizer)
         return await self._converse(
-            request, body, lambda job: ChoicesReply(job, body, layout, self._name)
+            request, body, lambda job: ChoicesReply(job, body, writer, self._name)
         )
 
     async def responses(self, request: Request) -> Response:
@@ -136,7 +144,7 @@ class _Routes:
         return json_response(self._model_card())
 
     async def tokenize(self, request: Request) -> Response:
-        body = self._parse(protocol.TokenizeBody, request)
+        body = self._parse(TokenizeBody, request)
         if (special := body.add_special_tokens) is None:
             # Upstream counts the pieces of a conversation.
             special = request.scope["path"] not in _UPSTREAM_TOKENIZE
@@ -147,7 +155,7 @@ class _Routes:
         return json_response({"tokens": tokens, "count": len(tokens), "max_model_len": limit})
 
     async def detokenize(self, request: Request) -> Response:
-        body = self._parse(protocol.DetokenizeBody, request)
+        body = self._parse(DetokenizeBody, request)
         size = self._llm.model_info.vocab_size
         if (highest := max(body.tokens, default=0)) >= size:
             message = f"tokens holds token id {highest}, but the vocabulary has {size} tokens"
@@ -163,7 +171,7 @@ class _Routes:
 
     async def cache_hint(self, request: Request) -> Response:
         # Pages that no request holds are already the first to be reused.
-        self._parse(protocol.CacheHintBody, request)
+        self._parse(CacheHintBody, request)
         return json_response({"status": "ok"})
 
     async def health(self) -> Response:
@@ -179,14 +187,18 @@ class _Routes:
 
         def start() -> Reply:
             if strategy is not None:
-                return reply_to(self._strategies.start(strategy, body, self._defaults))
+                return reply_to(self._strategies.start(strategy, body))
             logprobs = body.top_logprobs if body.logprobs else None
-            result = self._llm.chat_async(
-                sampling_params=body.sampling_params(self._defaults, logprobs=logprobs),
-                streaming=body.stream,
-                **body.chat_options(self._defaults),
+            llm, params = self._llm, body.sampling_params(self._setup, logprobs=logprobs)
+            chat = prepare_chat(
+                llm.tokenizer, sampling_params=params, **body.chat_options(self._setup)
             )
-            return reply_to(EngineJob([result], streaming=body.stream))
+            prompts = [chat.prompt.encode(llm.tokenizer, llm.model_info.max_seq_len)]
+            return reply_to(
+                EngineJob(
+                    llm, prompts, chat.params, streaming=body.stream, new_parser=chat.new_parser
+                )
+            )
 
         return await self._generate(request, start, body.stream, body.n, samples)
 
@@ -213,7 +225,7 @@ class _Routes:
             return await asyncio.wrap_future(self._threads.submit_for(request.state.body, work))
 
     def _parse(self, kind: type[BodyT], request: Request) -> BodyT:
-        body = protocol.parse(kind, request.state.body)
+        body = parse_body(kind, request.state.body)
         if body.model:
             self._check_model(body.model)
         return body

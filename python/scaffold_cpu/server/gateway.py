@@ -10,9 +10,9 @@ from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from scaffold_cpu.server.errors import ApiError, as_api_error
-from scaffold_cpu.server.metrics import Metrics
-from scaffold_cpu.server.settings import Settings
+from .monitoring import Metrics
+from .settings import ServerSettings
+from .wire import ApiError, as_api_error
 
 # What nginx logs for a client that left before its reply.
 _CLIENT_LEFT = 499
@@ -25,7 +25,7 @@ class Gateway:
     however the request ends, even if its stream never gets to start.
     """
 
-    def __init__(self, app: ASGIApp, settings: Settings, metrics: Metrics) -> None:
+    def __init__(self, app: ASGIApp, settings: ServerSettings, metrics: Metrics) -> None:
         self._app = app
         self._settings = settings
         self._metrics = metrics

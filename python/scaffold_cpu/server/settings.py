@@ -1,23 +1,11 @@
 """What the operator of a server chooses. Importing this needs no extra."""
 
 import re
-from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 
 @dataclass(frozen=True, kw_only=True)
-class RequestDefaults:
-    """What the operator and the model's makers supply where a request says nothing."""
-
-    sampling: Mapping[str, Any] = field(default_factory=dict)
-    """Fields of `SamplingParams`."""
-    system: str | None = None
-    template_variables: Mapping[str, Any] = field(default_factory=dict)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Settings:
+class ServerSettings:
     model_name: str
     api_key: str | None = field(default=None, repr=False)
     max_body_bytes: int = 4 << 20
@@ -29,7 +17,6 @@ class Settings:
     """Seconds for a client to send its request, and in all to hold up the reply."""
     drain_seconds: int = 30
     allowed_origins: tuple[str, ...] = ()
-    defaults: RequestDefaults = field(default_factory=RequestDefaults)
 
     def __post_init__(self) -> None:
         if self.api_key is not None and not self.api_key.strip():

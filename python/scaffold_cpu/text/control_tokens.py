@@ -13,9 +13,10 @@ from itertools import accumulate, groupby
 from typing import Any
 
 from scaffold_cpu._native import RequestError
-from scaffold_cpu.text.template import plain_messages
-from scaffold_cpu.text.thinking import THINK
-from scaffold_cpu.text.tokenizer import Tokenizer, encode_prompt
+
+from .template import plain_messages
+from .thinking import THINK
+from .tokenizer import Tokenizer, encode_prompt
 
 # Whoever writes these turns is the operator or the model, and may mean the tokens.
 _TRUSTED_ROLES = ("system", "developer", "assistant")
@@ -99,7 +100,7 @@ def _control_tokens(
     added: frozenset[tuple[str, bool]], template: str
 ) -> tuple[frozenset[str], re.Pattern[str]]:
     """Their spellings, and a pattern that matches the first character of each."""
-    # These two are looked for in the text, whether or not they are tokens.
+    # These markers are looked for in the text, whether or not they are tokens.
     tokens = set(THINK.tokens)
     for token, is_special in added:
         is_used = token in template or _BARRED.fullmatch(token) or _TOOL_MARKUP.fullmatch(token)

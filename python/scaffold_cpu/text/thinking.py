@@ -1,12 +1,13 @@
 """Where a model's thinking begins and ends. Whatever needs to know asks here."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from scaffold_cpu._native import RequestError
-from scaffold_cpu.records.sampling_params import SamplingParams
-from scaffold_cpu.text.tokenizer import Tokenizer
+from scaffold_cpu.records import SamplingParams
+
+from .tokenizer import Tokenizer
 
 
 class Markers(NamedTuple):
@@ -44,10 +45,42 @@ _ENDING_TOKENS = 32
 
 
 class Split(NamedTuple):
-    thinking: str
-    reply: str
-    unfinished: bool
+    """A sample's text, divided into its thinking and its reply."""
+
+    text: str
+    reply_start: int = 0
+    unfinished: bool = False
     """The text ends inside the thinking, so there is no reply."""
+
+    @property
+    def reply(self) -> str:
+        return self.text[self.reply_start :]
+
+    @property
+    def thinking(self) -> str:
+        """Without its markers."""
+        text = self.text[: self.reply_start].strip()
+        if text.startswith(HARMONY.tokens[0]) or HARMONY.end in text:
+            thoughts = (body for header, _, body in _messages(text) if "analysis" in header)
+            return "\n\n".join(map(str.strip, thoughts))
+        for markers in _ALL_MARKERS:
+            text = text.removeprefix(markers.start).removesuffix(markers.end)
+        return text.strip()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # As a plain tuple, so that the pickle of a task names no private class.
+        return tuple, (tuple(self),)
+
+
+class ThinkingRule(NamedTuple):
+    """How the engine is to follow a request's thinking. Its `Thinking` explains the fields."""
+
+    start: str
+    end: str
+    header_end: str | None
+    open: bool
+    keeps_markers: bool
+    closings: list[list[int]]
 
 
 def markers_of(tokenizer: Tokenizer) -> Markers:
@@ -58,36 +91,33 @@ def markers_of(tokenizer: Tokenizer) -> Markers:
 
 
 def split_thinking(text: str, began: bool | None = None) -> Split:
-    """Divide a sample. `began` says whether its prompt left the thinking open, if that is known."""
+    """Divide a text of which the engine has not said: a server's, or one that a controller made.
+
+    `began` says whether its prompt left the thinking open, if that is known.
+    """
     opening = text.lstrip()
-    if opening.startswith(HARMONY.tokens[0]):
-        return _split_messages(opening)
-    if began is not False and HARMONY.end in text:
-        return _split_messages(HARMONY.start + text)
+    if opening.startswith(HARMONY.tokens[0]) or began is not False and HARMONY.end in text:
+        # The last message is the reply, unless it is more thinking or only part of a header.
+        header, has_body, body = _messages(opening)[-1]
+        if not has_body or "analysis" in header:
+            return Split(text, len(text), True)
+        # A call's tool is named only in its header.
+        reply = header + has_body + body if "to=" in header else body.lstrip()
+        return Split(text, len(text) - len(reply))
     markers = next((each for each in _ALL_MARKERS if opening.startswith(each.start)), None)
     if markers is None:
         markers = next((each for each in _ALL_MARKERS if each.end in text), THINK)
         before, found, _ = text.partition(markers.end)
         if not (found and markers.start not in before if began is None else began):
-            return Split("", text, False)
-    thinking, closed, reply = opening.removeprefix(markers.start).partition(markers.end)
-    return Split(thinking.strip(), reply.lstrip(), not closed)
+            return Split(text)
+    _, closed, reply = text.partition(markers.end)
+    return Split(text, len(text) - len(reply.lstrip()), not closed)
 
 
-def _split_messages(text: str) -> Split:
-    """The last message is the reply, unless it is more thinking or only part of a header."""
-    *earlier, last = (
-        message.partition(HARMONY.header_end or "") for message in text.split(HARMONY.end)
-    )
-    thinking = "\n\n".join(
-        body.strip() for header, _, body in (*earlier, last) if "analysis" in header
-    )
-    header, has_body, body = last
-    if has_body and "analysis" not in header:
-        if "to=" in header:  # A call, whose tool is named only there.
-            return Split(thinking, "".join(last), False)
-        return Split(thinking, body.lstrip(), False)
-    return Split(thinking, "", True)
+def _messages(text: str) -> list[tuple[str, str, str]]:
+    """Harmony's, each as (header, the header's end, body). The prompt may have the first header."""
+    text = text if text.startswith(HARMONY.tokens[0]) else HARMONY.start + text
+    return [message.partition(HARMONY.header_end or "") for message in text.split(HARMONY.end)]
 
 
 def open_markers(prompt: str) -> Markers | None:
@@ -95,7 +125,7 @@ def open_markers(prompt: str) -> Markers | None:
     for markers in _ALL_MARKERS:
         before, found, after = prompt.rpartition(markers.start)
         if found and markers.end not in after and not _TURN_MARK.search(after):
-            # In the middle of a line, the usual marker is only being talked about.
+            # `<think>` in the middle of a line is a mention, not a marker.
             opens_line = before.rstrip(" ")[-1:] in ("", "\n", ">", "]", ":")
             if opens_line or not after.strip() or markers is not THINK:
                 return markers
@@ -131,34 +161,33 @@ def thinking_variables(effort: str | None) -> dict[str, Any]:
     return {"enable_thinking": True, "thinking": True, "reasoning_effort": effort}
 
 
-def thinking_for_engine(
-    tokenizer: Tokenizer, token_ids: Sequence[int], params: SamplingParams
-) -> Mapping[str, Any] | None:
-    """How the engine is to follow a request's thinking, if it need do so."""
-    if params.max_thinking_tokens is None and params.stop_in_thinking is None:
-        return None
-    markers = markers_of(tokenizer)
-    closings = (markers.closing, markers.end)
-    return {
-        "start": markers.start,
-        "end": markers.end,
-        "header_end": markers.header_end,
-        "open": ids_end_in_thinking(tokenizer, token_ids),
-        "closings": [tokenizer.encode(text, add_special_tokens=False) for text in closings],
-    }
+def thinking_rule(
+    tokenizer: Tokenizer, token_ids: Sequence[int], params: SamplingParams, max_seq_len: int
+) -> ThinkingRule:
+    markers, has_budget = markers_of(tokenizer), params.max_thinking_tokens is not None
+    closings = (markers.closing, markers.end) if has_budget else ()
+    return ThinkingRule(
+        markers.start,
+        markers.end,
+        markers.header_end,
+        open=_ids_end_in_thinking(tokenizer, token_ids, markers, max_seq_len),
+        keeps_markers=has_budget or params.stop_in_thinking is not None,
+        closings=[tokenizer.encode(text, add_special_tokens=False) for text in closings],
+    )
 
 
-def ids_end_in_thinking(tokenizer: Tokenizer, token_ids: Sequence[int]) -> bool:
+def _ids_end_in_thinking(
+    tokenizer: Tokenizer, token_ids: Sequence[int], markers: Markers, max_seq_len: int
+) -> bool:
     try:
+        opening = tokenizer.token_to_id(markers.tokens[0])
+        # A user's text may spell the marker, but not with its token.
+        if len(token_ids) > max_seq_len or opening is not None and opening not in token_ids:
+            return False
         # The end of a prompt nearly always decides, and a search sends many long ones.
         ending = tokenizer.decode(token_ids[-_ENDING_TOKENS:])
-        markers = markers_of(tokenizer)
-        if (
-            opening := tokenizer.token_to_id(markers.tokens[0])
-        ) is not None and opening not in token_ids:
-            return False  # A user's text may spell the marker, but not with its token.
         # A mark at the very front may be the rest of a start marker.
         is_decided = markers.end in ending or _TURN_MARK.search(ending, len(markers.start))
         return ends_in_thinking(ending if is_decided else tokenizer.decode(token_ids))
     except (TypeError, ValueError, OverflowError):
-        return False  # These are no token ids, which the engine explains better.
+        return False  # The prompt is malformed, and the request's own check will say how.

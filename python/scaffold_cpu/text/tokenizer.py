@@ -7,12 +7,11 @@ from functools import cached_property
 from typing import Any, Literal, overload
 
 from scaffold_cpu import _native
-from scaffold_cpu._native import RequestError
-from scaffold_cpu.hub.files import Parts
-from scaffold_cpu.hub.locate import Location, locate
-from scaffold_cpu.hub.substitutes import substitute_for
-from scaffold_cpu.hub.tokenizer_config import TokenizerConfig
-from scaffold_cpu.text import template
+from scaffold_cpu._native import PromptTooLong, RequestError
+from scaffold_cpu.hub import Location, Needed, TokenizerConfig, locate
+from scaffold_cpu.records import Overrides
+
+from . import template
 
 
 class Tokenizer:
@@ -23,9 +22,9 @@ class Tokenizer:
     """
 
     def __init__(self, model: str | os.PathLike[str], *, revision: str | None = None) -> None:
-        if (new := substitute_for(model)) is not None:
+        if (new := Overrides.active.model(model)) is not None:
             model, revision = new, None
-        location = locate(model, revision, Parts.TOKENIZER)
+        location = locate(model, revision, Needed.TOKENIZER)
         self._adopt(_native.Tokenizer(str(location.path)), location)
 
     def _adopt(self, native: _native.Tokenizer, location: Location) -> None:
@@ -195,7 +194,7 @@ def encode_prompt(
     In a rendered chat, which needs no special tokens added, none is read at `text_spans`.
     """
     if max_seq_len is not None and len(text) > max_seq_len * tokenizer._longest_token:
-        raise RequestError(
+        raise PromptTooLong(
             f"the prompt has {len(text)} characters, but max_seq_len allows {max_seq_len} "
             f"tokens, of {tokenizer._longest_token} characters at most"
         )

@@ -11,18 +11,18 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-Record = Mapping[str, Any]
+Json = Mapping[str, Any]
 # One problem's result in each run, or None where a run lacks it.
-Problem = list[Record | None]
+Outcomes = list[Json | None]
 
 _TRACE_VERSION = 1
 _VERDICT = ("answer", "correct", "truncated")
 _FIGURES = ("tokens", "prefill_tokens", "cached_tokens")
 
 
-def problems_of(runs: Sequence[Record]) -> list[Problem]:
+def problems_of(runs: Sequence[Json]) -> list[Outcomes]:
     """Problems are matched by their fingerprints, so two files' third ones are not confused."""
-    problems: dict[Any, Problem] = defaultdict(lambda: [None] * len(runs))
+    problems: dict[Any, Outcomes] = defaultdict(lambda: [None] * len(runs))
     for column, run in enumerate(runs):
         copies: Counter[Any] = Counter()
         for result in sorted(run["results"], key=lambda result: result["index"]):
@@ -32,7 +32,7 @@ def problems_of(runs: Sequence[Record]) -> list[Problem]:
     return sorted(problems.values(), key=lambda problem: _first(problem, "index") or 0)
 
 
-def overview(runs: Sequence[Record], pairs: Sequence[Record], problems: list[Problem]) -> Record:
+def overview(runs: Sequence[Json], pairs: Sequence[Json], problems: list[Outcomes]) -> Json:
     return {
         "runs": [
             {
@@ -55,15 +55,15 @@ def overview(runs: Sequence[Record], pairs: Sequence[Record], problems: list[Pro
     }
 
 
-def problem_details(problem: Problem) -> list[Record | None]:
+def problem_details(problem: Outcomes) -> list[Json | None]:
     return [result and _details(result) for result in problem]
 
 
-def _first(problem: Problem, name: str) -> Any:
+def _first(problem: Outcomes, name: str) -> Any:
     return next((result[name] for result in problem if result and result.get(name)), None)
 
 
-def _outcome(result: Record) -> Record:
+def _outcome(result: Json) -> Json:
     samples = result.get("samples") or ()
     return {
         **{name: result.get(name) for name in _VERDICT},
@@ -73,7 +73,7 @@ def _outcome(result: Record) -> Record:
     }
 
 
-def _details(result: Record) -> Record:
+def _details(result: Json) -> Json:
     metadata = dict(result.get("metadata") or {})
     details: dict[str, Any] = {
         **{name: result.get(name) for name in ("text", "thinking", *_VERDICT, *_FIGURES)},
@@ -91,7 +91,7 @@ def _details(result: Record) -> Record:
         return details | {"notice": "The trace is damaged, and is not shown."}
 
 
-def _with_samples(trace: Record, samples: list[Record]) -> dict[str, Any]:
+def _with_samples(trace: Json, samples: list[Json]) -> dict[str, Any]:
     """Give each sample's verdict to the task that wrote it, so that its text is there once."""
     # A browser would round a seed of 64 bits.
     tasks = [{**task, "seed": _shown(task.get("seed", ""))} for task in trace["tasks"]]
@@ -113,7 +113,7 @@ def _with_samples(trace: Record, samples: list[Record]) -> dict[str, Any]:
     return {"trace": shown | {"tasks": tasks, "notes": notes}, "samples": others}
 
 
-def _tally(result: Record, votes: Any) -> list[Record]:
+def _tally(result: Json, votes: Any) -> list[Json]:
     """The controller's own count if it gave one, or else that of the samples' answers."""
     samples = result.get("samples") or ()
     if not _is_tally(votes):

@@ -1,26 +1,30 @@
-"""Puts the content, the style and the script into one file."""
+"""Puts the content, the style and the script into one file, and writes that safely."""
 
 import base64
 import hashlib
 import json
+import os
+import uuid
 import zlib
 from collections.abc import Sequence
 from importlib.resources import files
+from pathlib import Path
 from typing import Any
 
 import jinja2
 from markupsafe import Markup
 
-from .content import Record, overview, problem_details, problems_of
+from .content import Json, overview, problem_details, problems_of
 
 # One module, in this order, because a page that is one file cannot import.
 _SCRIPTS = ("dom", "curve", "runs", "list", "tree", "map", "text", "cards", "problem", "main")
 _STYLES = ("page", "problem")
 # Higher levels take twice as long, to save a tenth.
 _COMPRESSION = 3
+_OPENINGS = (b"<!doctype html", b"<html")
 
 
-def page_html(runs: Sequence[Record], pairs: Sequence[Record] = ()) -> str:
+def page_html(runs: Sequence[Json], pairs: Sequence[Json] = ()) -> str:
     problems = problems_of(runs)
     script = "\n".join(_asset(f"{name}.js") for name in _SCRIPTS)
     style = "\n".join(_asset(f"{name}.css") for name in _STYLES)
@@ -61,3 +65,38 @@ def _packed(value: Any) -> str:
         # Python's JSON has NaN and the infinities, and a browser's has not.
         text = json.dumps(json.loads(json.dumps(value), parse_constant=str))
     return base64.b64encode(zlib.compress(text.encode(), _COMPRESSION)).decode()
+
+
+def check_page_path(path: str | os.PathLike[str]) -> None:
+    """Raise a `ValueError` if the page could not or must not be written there."""
+    target = Path(os.path.realpath(path))
+    if target.is_dir():
+        raise ValueError(f"{path} is a folder: give the page a name, such as page.html")
+    if not target.parent.is_dir():
+        raise ValueError(f"cannot write {path}: there is no folder {target.parent}")
+    if not os.access(target.parent, os.W_OK) or target.exists() and not os.access(target, os.W_OK):
+        raise ValueError(f"cannot write {path}: permission denied")
+    if target.exists() and not _is_page_or_empty(target):
+        raise ValueError(f"{path} exists and is not an HTML page, so it will not be overwritten")
+
+
+def write_page(path: str | os.PathLike[str], html: str) -> None:
+    """If this fails, an earlier page stays as it was."""
+    check_page_path(path)
+    target = Path(os.path.realpath(path))
+    draft = target.with_name(f".{uuid.uuid4().hex}.html")
+    try:
+        draft.write_bytes(html.encode())
+        draft.replace(target)
+    except OSError as error:
+        raise OSError(f"cannot write {path}: {error.strerror or error}") from error
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _is_page_or_empty(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        opening = file.read(256)
+    return not opening or opening.lstrip().lower().startswith(_OPENINGS)

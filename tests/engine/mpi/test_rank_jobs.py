@@ -12,7 +12,7 @@ import psutil
 import pytest
 from engine.mpi.mpi_jobs import SHARED_MEMORY_ONLY, finish, is_gone, mpi_job, run_ranks
 from scaffold_cpu import LLM, RequestError, _native
-from scaffold_cpu.engine.mpi.tensor_parallel import Seat, threads_of_each
+from scaffold_cpu.engine.mpi.tensor_parallel import RankPlace, threads_of_each
 from support.waiting import run_python, wait_until
 
 IMPATIENT = {"SCAFFOLD_CPU_PEER_TIMEOUT": "3"}
@@ -157,7 +157,7 @@ def test_one_process_needs_neither_extra_and_a_missing_one_is_named(tiny_dir):
 
 
 @pytest.mark.parametrize(
-    ("seats", "threads"),
+    ("places", "threads"),
     [
         ([("a", range(8), 8)] * 4, [2, 2, 2, 2]),
         ([("a", range(16), 8)] * 3, [2, 3, 3]),
@@ -167,8 +167,11 @@ def test_one_process_needs_neither_extra_and_a_missing_one_is_named(tiny_dir):
     ],
     ids=["even", "uneven", "oversubscribed", "two hosts", "bound"],
 )
-def test_ranks_divide_the_cores_that_they_share(seats, threads):
-    assert threads_of_each([Seat(host, frozenset(cpus), n) for host, cpus, n in seats]) == threads
+def test_ranks_divide_the_cores_that_they_share(places, threads):
+    assert (
+        threads_of_each([RankPlace(host, frozenset(cpus), n) for host, cpus, n in places])
+        == threads
+    )
 
 
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="no core binding here")
@@ -289,7 +292,7 @@ def test_waiting_ranks_sleep_and_outlast_the_timeout(then, started):
         (
             """
             llm = LLM(model, tensor_parallel_size=2)
-            llm._looper._engine.inject_panic()
+            llm.router.engine.inject_panic()
             llm.generate("a", LONG)
             """,
             "an injected panic",

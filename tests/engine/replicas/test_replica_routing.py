@@ -1,21 +1,19 @@
 """Where requests go and how they start again, without Ray."""
 
-import pickle
 import threading
 from collections import Counter
 from contextlib import nullcontext
+from dataclasses import replace
 
 import pytest
-from scaffold_cpu import EngineError, RequestError, SamplingParams, _native
+from scaffold_cpu import EngineError, RequestError, _native, records
+from scaffold_cpu.engine.options import EngineOptions
 from scaffold_cpu.engine.peers import peer_timeout, share_of_cores
 from scaffold_cpu.engine.replicas import ray_actors
 from scaffold_cpu.engine.replicas.prefix_router import PrefixRouter
 from scaffold_cpu.engine.replicas.ray_actors import cpus_per_replica
-from scaffold_cpu.engine.replicas.replay import ReplayableRequest
-from scaffold_cpu.engine.replicas.replica import Replica
+from scaffold_cpu.engine.replicas.replica import ReplayableRequest, Replica
 from scaffold_cpu.engine.replicas.replicated_engine import MAX_RESTARTS, ReplicatedEngine
-from scaffold_cpu.engine.source import ModelSource
-from scaffold_cpu.records.sampling_params import engine_fields
 from support.waiting import HANG_SECONDS, wait_until
 
 
@@ -78,14 +76,17 @@ def test_a_bad_timeout_is_refused(value, monkeypatch):
 
 
 def unseeded_request():
-    params = SamplingParams(n=3, max_tokens=6, temperature=1.0, ignore_eos=True, prompt_logprobs=0)
-    return ReplayableRequest(0, [5, 6, 7], engine_fields(params))
+    return ReplayableRequest(
+        _native.Request(
+            [5, 6, 7], n=3, max_tokens=6, temperature=1.0, ignore_eos=True, prompt_logprobs=0
+        )
+    )
 
 
 def steps_on_a_new_engine(model, request):
-    engine, steps = _native.Engine(str(model), {}), []
-    engine.submit([pickle.loads(request.pickled)])
-    while sum(step["is_final"] for step in steps) < 3:
+    engine, steps = _native.Engine(str(model), {}, records), []
+    engine.submit([_native.Request.from_bytes(request.data)])
+    while sum(step.is_final for step in steps) < 3:
         steps += engine.pull_tokens(None)
     return steps
 
@@ -109,9 +110,9 @@ def test_a_second_run_that_goes_astray_is_an_error_and_not_a_spliced_text(tiny_d
     for step in first[:7]:
         request.admit(step)
     request.restart()
-    second[0]["token_id"] += 1
+    astray = replace(second[0], token_id=second[0].token_id + 1)
 
-    assert "did not repeat the request's tokens" in request.admit(second[0])["error"]
+    assert "did not repeat the request's tokens" in request.admit(astray).error
 
 
 class LocalActor:
@@ -119,19 +120,16 @@ class LocalActor:
 
     def __init__(self, source, *, skew=0, lost_after_a_token=False):
         self.replica, self.skew, self.fragile = Replica(), skew, lost_after_a_token
-        self.loaded = self.replica.load(source, {}, 1)
+        self.loaded = self.replica.load(source, 1)
         self.cancels, self.has_answered = set(), False
 
     def exchange(self, requests, cancels):
         if self.fragile and self.has_answered:
             raise EngineError("lost")
         self.cancels |= cancels
-        reply = self.replica.exchange(requests, cancels)
-        for step in reply.steps:
-            self.has_answered = True
-            if step["token_id"] is not None:
-                step["token_id"] += self.skew
-        return reply
+        steps, stats = self.replica.exchange(requests, cancels)
+        self.has_answered |= bool(steps)
+        return [replace(s, token_id=s.token_id and s.token_id + self.skew) for s in steps], stats
 
     def restart(self):
         raise EngineError("it stays lost")
@@ -141,15 +139,14 @@ class LocalActor:
 
 
 def test_a_second_run_that_goes_astray_is_stopped_on_its_replica(tiny_dir, monkeypatch):
-    source = ModelSource(tiny_dir, None, None)
+    source = EngineOptions(tiny_dir)
     actors = [LocalActor(source, lost_after_a_token=True), LocalActor(source, skew=1)]
     monkeypatch.setattr(ray_actors, "running_actors", lambda *_: nullcontext(actors))
-    engine = ReplicatedEngine(2, None, source, {})
+    engine = ReplicatedEngine(2, source)
     try:
-        params = SamplingParams(max_tokens=8000, ignore_eos=True)
-        [request_id] = engine.submit([([5, 6, 7], engine_fields(params))])
+        engine.submit([request := _native.Request([5, 6, 7], max_tokens=8000, ignore_eos=True)])
 
-        wait_until(lambda: actors[1].cancels == {request_id})
+        wait_until(lambda: actors[1].cancels == {request.id})
     finally:
         engine.shutdown()
 
@@ -171,25 +168,25 @@ class MortalActor(LocalActor):
         assert self.may_restart.wait(HANG_SECONDS)
         self.kill()
         self.replica, self.is_dead = Replica(), False
-        self.loaded = self.replica.load(self.source, {}, 1)
+        self.loaded = self.replica.load(self.source, 1)
         self.restarts += 1
 
 
 @pytest.fixture
 def lone(tiny_dir, monkeypatch):
     """An engine of one replica, and that replica."""
-    source = ModelSource(tiny_dir, None, None)
+    source = EngineOptions(tiny_dir)
     actor = MortalActor(source)
     monkeypatch.setattr(ray_actors, "running_actors", lambda *_: nullcontext([actor]))
-    engine = ReplicatedEngine(1, None, source, {})
+    engine = ReplicatedEngine(1, source)
     yield engine, actor
     actor.may_restart.set()
     engine.shutdown()
 
 
 def submit(engine):
-    [request_id] = engine.submit([([5], engine_fields(SamplingParams(max_tokens=1)))])
-    return request_id
+    engine.submit([request := _native.Request([5], max_tokens=1)])
+    return request.id
 
 
 def test_a_request_waits_for_a_restart_but_its_cancel_does_not(lone):
@@ -197,15 +194,15 @@ def test_a_request_waits_for_a_restart_but_its_cancel_does_not(lone):
     actor.is_dead = True
     kept, dropped = submit(engine), submit(engine)
     wait_until(lambda: not engine.links[0].alive)
-    assert engine.stats()["waiting"] == 2
+    assert engine.stats().waiting == 2
 
     engine.cancel(dropped)
     [cancelled] = engine.pull_tokens(HANG_SECONDS)
     actor.may_restart.set()
     [served] = engine.pull_tokens(HANG_SECONDS)
 
-    assert (cancelled["request_id"], cancelled["finish_reason"]) == (dropped, "cancelled")
-    assert (served["request_id"], served["finish_reason"]) == (kept, "length")
+    assert (cancelled.request_id, cancelled.finish_reason) == (dropped, "cancelled")
+    assert (served.request_id, served.finish_reason) == (kept, "length")
 
 
 def test_restarts_are_bounded_and_the_totals_never_go_back(lone):
@@ -214,11 +211,11 @@ def test_restarts_are_bounded_and_the_totals_never_go_back(lone):
     for served in range(1, MAX_RESTARTS + 1):
         actor.is_dead = True
         submit(engine)
-        assert engine.pull_tokens(HANG_SECONDS)[0]["finish_reason"] == "length"
-        assert engine.stats()["generated_tokens"] == served
+        assert engine.pull_tokens(HANG_SECONDS)[0].finish_reason == "length"
+        assert engine.stats().generated_tokens == served
 
     actor.is_dead = True
     submit(engine)
 
-    assert "every replica is lost" in engine.pull_tokens(HANG_SECONDS)[0]["error"]
+    assert "every replica is lost" in engine.pull_tokens(HANG_SECONDS)[0].error
     assert actor.restarts == MAX_RESTARTS

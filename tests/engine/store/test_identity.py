@@ -3,18 +3,20 @@
 import hashlib
 import json
 import os
+from dataclasses import fields
 
 import pytest
-from scaffold_cpu import LLM, ModelLoadError
-from scaffold_cpu.engine import digests
+from scaffold_cpu import LLM, ModelLoadError, _native
+from scaffold_cpu.engine import identity as digests
 from scaffold_cpu.engine.identity import engine_identity
-from scaffold_cpu.engine.source import ModelFiles, ModelSource
-from support.checkpoints import random_weights, split_into_shards, write_safetensors
+from scaffold_cpu.engine.options import EngineOptions
+from support.checkpoints import random_weights, split_into_shards, write_json, write_safetensors
+from support.sampling import exactly
 from support.vocabularies import byte_level
 
 
 def identity(model, tokenizer=None, **options):
-    return engine_identity(ModelSource(model, None, tokenizer), options)
+    return engine_identity(EngineOptions(model, tokenizer=tokenizer, **options))
 
 
 def differences(a, b):
@@ -28,7 +30,7 @@ def test_it_follows_contents_and_arithmetic_and_nothing_else(tiny_dir, checkpoin
     assert differences(own, identity(checkpoint(weights=random_weights(seed=1)))) == {"weights"}
     assert differences(own, identity(tiny_dir, other_tokens)) == {"tokenizer"}
     changed = identity(tiny_dir, quantization="q4", max_seq_len=9, tensor_parallel_size=2)
-    assert differences(own, changed) == {"quantization", "max_seq_len", "ranks"}
+    assert differences(own, changed) == {"quantization", "max_seq_len", "tensor_parallel_size"}
     monkeypatch.setenv("SCAFFOLD_CPU_ISA", "portable")
     assert identity(tiny_dir)["isa"] == "portable"
 
@@ -50,27 +52,45 @@ def test_a_large_file_is_read_once_until_it_changes(tmp_path, monkeypatch):
     monkeypatch.setattr(digests, "_SETTLING_SECONDS", 0)
     file = tmp_path / "weights"
     for byte in (b"a", b"b"):
-        old = file.exists() and digests.stamp(file)
-        while not file.exists() or digests.stamp(file) == old:
+        old = file.exists() and digests._stamp(file)
+        while not file.exists() or digests._stamp(file) == old:
             file.write_bytes(byte * (2 << 20))
             os.utime(file, (0, 0))
         for _ in range(3):
             monkeypatch.setattr(digests, "_known", {})  # As in a new process.
-            assert digests.file_digest(file) == hashlib.sha256(byte * (2 << 20)).hexdigest()
+            assert digests._file_digest(file) == hashlib.sha256(byte * (2 << 20)).hexdigest()
 
     assert len(reads) == 2
 
 
 def test_weights_that_change_while_they_load_get_no_store(checkpoint, store, monkeypatch, caplog):
-    folder, load = checkpoint(), ModelFiles.load
+    folder, load = checkpoint(), _native.Engine
 
-    def load_then_replace(files, options):
-        started = load(files, options)
+    def load_then_replace(*arguments):
+        started = load(*arguments)
         write_safetensors(folder / "new", random_weights(seed=1))
         (folder / "new").replace(folder / "model.safetensors")
         return started
 
-    monkeypatch.setattr(ModelFiles, "load", load_then_replace)
+    monkeypatch.setattr(_native, "Engine", load_then_replace)
     LLM(folder, sample_store=store).shutdown()
 
     assert "changed while" in caplog.text and not store.exists()
+
+
+def test_every_option_but_the_names_of_files_says_whether_it_changes_bits():
+    silent = [each.name for each in fields(EngineOptions) if "bits" not in each.metadata]
+
+    assert silent == ["model", "revision", "tokenizer"]
+
+
+def test_a_token_that_is_newly_suppressed_is_not_replayed(checkpoint, store):
+    def first_token():
+        with LLM(folder, sample_store=store) as llm:
+            return llm.generate([5], exactly(1)).outputs[0].token_ids[0]
+
+    folder = checkpoint()
+    before = first_token()
+    write_json(folder / "generation_config.json", {"suppress_tokens": [before]})
+
+    assert first_token() != before

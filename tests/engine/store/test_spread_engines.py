@@ -7,8 +7,9 @@ import pytest
 from engine.mpi.mpi_jobs import run_ranks
 from engine.store.stores import SEEDED, run
 from scaffold_cpu import RequestError
-from scaffold_cpu.engine.store.attach import with_store
+from scaffold_cpu.engine.identity import LoadedModel
 from scaffold_cpu.engine.store.database import Database
+from scaffold_cpu.engine.store.stored_engine import with_store
 
 
 def test_ranks_replay_their_own_samples_and_not_those_of_one_process(tiny_dir, store):
@@ -31,7 +32,12 @@ def test_ranks_replay_their_own_samples_and_not_those_of_one_process(tiny_dir, s
 def test_replicas_that_differ_get_no_store(store, caplog):
     engine = object()
 
-    assert with_store(engine, Database(store), [{"isa": "avx2"}, {"isa": "neon"}], 1) is engine
+    assert (
+        with_store(
+            LoadedModel(engine, None, None, [{"isa": "avx2"}, {"isa": "neon"}]), Database(store)
+        )
+        is engine
+    )
     assert "the replicas differ in isa" in caplog.text
 
 

@@ -8,13 +8,15 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
 
+import numpy as np
 import pytest
 from engine.store.stores import SEEDED, count_rows, run, sql
-from scaffold_cpu import LLM, RequestError
-from scaffold_cpu.engine.store import database, default_store_path
+from scaffold_cpu import LLM, GenerationStep, RequestError
+from scaffold_cpu.engine.identity import CACHE_VARIABLE
+from scaffold_cpu.engine.store import database
 from scaffold_cpu.engine.store.database import LIMIT_VARIABLE, Database
-from scaffold_cpu.engine.store.record import Ending, Record, Report
-from scaffold_cpu.engine.user_cache import CACHE_VARIABLE
+from scaffold_cpu.engine.store.record import PromptReport, SampleRecord
+from scaffold_cpu.engine.store.stored_engine import default_store_path
 from support.waiting import run_python
 
 REQUESTS = [([5, 6, 7], replace(SEEDED, seed=seed)) for seed in range(4)]
@@ -48,9 +50,16 @@ def survives(tiny_dir, store, expected, caplog):
     return check
 
 
+def with_logits(data):
+    return SampleRecord(PromptReport(0, None, np.frombuffer(data, np.float32).reshape(1, -1)))
+
+
 def record_of(length):
     rng = random.Random(length)
-    return Record(Report(0, None, None), [(rng.getrandbits(32), -0.5, None, "é")] * length)
+    step = GenerationStep(
+        request_id=0, index=0, token_id=rng.getrandbits(32), log_prob=-0.5, text="é"
+    )
+    return SampleRecord(PromptReport(0), [step] * length)
 
 
 @pytest.mark.parametrize("content", [b"x", b"notes\n" * 500, "database"])
@@ -127,7 +136,7 @@ def test_a_read_only_store_is_still_read(tiny_dir, store, survives, monkeypatch)
 def test_a_locked_store_is_still_read_and_is_written_once_it_is_free(
     tiny_dir, store, survives, load, monkeypatch
 ):
-    monkeypatch.setattr(database, "_PATIENCE_SECONDS", 0.05)
+    monkeypatch.setattr(database, "_BUSY_SECONDS", 0.05)
     run(tiny_dir, store, *REQUESTS[:2])
     with closing(sqlite3.connect(store, isolation_level=None)) as other:
         other.execute("BEGIN EXCLUSIVE")
@@ -173,8 +182,8 @@ def test_the_oldest_samples_go_first_and_a_huge_one_pushes_none_out(store, monke
     rng, keys = random.Random(0), [b"%d" % number for number in range(300)]
     with closing(Database(store)) as file:
         for key in keys:
-            file.write({key: Record(Report(0, None, rng.randbytes(1000)))})
-        file.write({b"huge": Record(Report(0, None, rng.randbytes(90_000)))})
+            file.write({key: with_logits(rng.randbytes(1000))})
+        file.write({b"huge": with_logits(rng.randbytes(90_000))})
         kept = [key for key in [*keys, b"huge"] if file.read(key)]
 
     assert len(kept) > 50 and kept == keys[-len(kept) :]
@@ -182,7 +191,9 @@ def test_the_oldest_samples_go_first_and_a_huge_one_pushes_none_out(store, monke
 
 
 def test_a_shorter_record_never_replaces_a_longer_one(store):
-    ended = replace(record_of(5), ending=Ending((1, float("-inf"), None, "\0"), "stop", "\n"))
+    last = replace(record_of(1).steps[0], log_prob=float("-inf"), text="\0", thinking=1)
+    ending = replace(last, is_final=True, finish_reason="stop", stop_reason="\n")
+    ended = replace(record_of(5), ending=ending)
     with closing(Database(store)) as file:
         for record, kept in [(record_of(3),) * 2, (ended,) * 2, (record_of(5), ended)]:
             file.write({b"key": record})

@@ -4,9 +4,9 @@ from contextlib import closing
 
 import psutil
 import pytest
-from scaffold_cpu.scaffolding.answers import math_verify_client
-from scaffold_cpu.scaffolding.answers.compare import equal
-from scaffold_cpu.scaffolding.answers.math_verify_client import MathVerify
+from scaffold_cpu.answers import math_verify_client
+from scaffold_cpu.answers.compare import equal
+from scaffold_cpu.answers.math_verify_client import MathVerify
 from support.waiting import HANG_SECONDS
 
 ENDLESS = "9^{9^{9^{9}}}"

@@ -2,6 +2,7 @@
 
 import pytest
 from scaffold_cpu import Tokenizer
+from scaffold_cpu.answers.votes import ballot_for
 from scaffold_cpu.scaffolding import (
     AssistantMessage,
     ChatTask,
@@ -11,8 +12,7 @@ from scaffold_cpu.scaffolding import (
     TaskStatus,
     Worker,
 )
-from scaffold_cpu.scaffolding.answers.calls import ballot_for
-from scaffold_cpu.text.chat import prepare_chat
+from scaffold_cpu.text.chat.prepare import prepare_chat
 from scaffolding.scripted import Following, ScriptedWorker, answer
 from support.replying import ADD, HERMES_TEMPLATE, NOW, write_replying_model
 

@@ -9,8 +9,7 @@ from scaffold_cpu.scaffolding import (
     ScaffoldingLlm,
     Worker,
 )
-from scaffold_cpu.scaffolding.runtime.collections import ReceivedTokenCounter
-from scaffold_cpu.scaffolding.runtime.llm import submit
+from scaffold_cpu.scaffolding.runtime.tracing.trace import total_in
 from scaffolding.scripted import GENERATION, ScriptedWorker
 
 SAMPLE = NativeGenerationController()
@@ -30,11 +29,11 @@ class TextOnly(ScriptedWorker):
 
 
 def tokens_spent(controller, worker):
-    counter = ReceivedTokenCounter()
     workers = {GENERATION: worker, NativeRewardController.WorkerTag.REWARD: Judge()}
     with ScaffoldingLlm(controller, workers) as llm:
-        result = submit(llm, "question", {}, seed=0, collections={"received": counter}).result()
-    return counter.generation_token_count, result.generated_tokens
+        result = llm.generate("question")
+    discarded = total_in(result.trace.to_dict(), "discarded_tokens")
+    return result.generated_tokens - discarded, result.generated_tokens
 
 
 @pytest.mark.parametrize("sampler", [SAMPLE, MajorityVoteController(SAMPLE, 1)])

@@ -16,7 +16,7 @@ from scaffold_cpu.scaffolding import (
     current_scope,
     fork,
 )
-from scaffold_cpu.scaffolding.runtime.seeds import StrategySeed, derive_seed
+from scaffold_cpu.scaffolding.runtime.branches import StrategySeed, derive_seed
 from scaffolding.scripted import GENERATION, Following, ScriptedWorker
 
 

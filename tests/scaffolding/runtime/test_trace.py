@@ -32,7 +32,6 @@ from scaffold_cpu.scaffolding import (
     note,
 )
 from scaffold_cpu.scaffolding.runtime.tracing.prefixes import SharedTexts
-from scaffold_cpu.scaffolding.workers.stream import Handle, step_stream
 from scaffolding.scripted import GENERATION, Characters, Following, ScriptedWorker, answer
 from support.replying import write_replying_model
 from support.waiting import HANG_SECONDS, wait_until
@@ -107,7 +106,7 @@ def test_a_stream_is_one_entry_whose_text_is_read_only_at_its_ends():
             Watched.reads += name in ("input_str", "output_str", "logprobs")
             return super().__getattribute__(name)
 
-    class Endless(Handle):
+    class Endless:
         finished = False
 
         async def advance(self, task, num_tokens):
@@ -116,17 +115,16 @@ def test_a_stream_is_one_entry_whose_text_is_read_only_at_its_ends():
         async def cancel(self, task):
             pass
 
-    class Streaming(Worker):
-        async def run_task(self, task):
-            return await step_stream(task, self.start)
-
-        async def start(self):
+    class Streaming(ScriptedWorker):
+        async def _start(self, task):
             return Endless()
+
+    Streaming.register_task_handler(Watched, Streaming._step_stream)
 
     def reads(yields):
         Watched.reads = 0
         stream = Watched(GENERATION, input_str="go")
-        (task,) = traced(Following(lambda _: [[stream]] * yields), Streaming())["tasks"]
+        (task,) = traced(Following(lambda _: [[stream]] * yields), Streaming([]))["tasks"]
         # The last yield is the runtime's, which cancels what a controller left open.
         assert (task["yields"], task["status"]) == (yields + 1, "cancelled")
         assert task["output"] == "so far"

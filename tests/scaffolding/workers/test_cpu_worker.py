@@ -5,6 +5,7 @@ import logging
 import pickle
 import random
 import sys
+import traceback
 import types
 from dataclasses import fields, make_dataclass
 from enum import Enum
@@ -28,7 +29,7 @@ from scaffold_cpu.scaffolding import (
     TokenizeTask,
     UserMessage,
 )
-from scaffolding.scripted import GENERATION, answer, run
+from scaffolding.scripted import GENERATION, Following, answer, run
 from support.waiting import HANG_SECONDS, wait_until, wait_until_idle
 
 COUNTING = "1, 2, 3, 4,"
@@ -333,3 +334,57 @@ def test_a_task_that_scores_only_an_ending_takes_the_rest_from_the_cache(load, t
 
     assert ending.prefill_tokens == 4
     assert ending.context_logits.tolist() == whole.context_logits[-4:].tolist()
+
+
+@pytest.mark.parametrize(
+    "copied", [copy.copy, copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))]
+)
+def test_a_task_can_ask_for_a_penalty_of_0_and_for_no_stop(tiny_llm, copied):
+    defaults = {
+        "frequency_penalty": 0.5,
+        "presence_penalty": 0.5,
+        "stop": ["x"],
+        "ignore_eos": True,
+    }
+    chosen = {"frequency_penalty": 0.0, "presence_penalty": 0, "stop": [], "ignore_eos": False}
+    worker = CpuWorker(tiny_llm, sampling_params=defaults)
+
+    for given, expected in (({}, defaults), (chosen, chosen)):
+        for sampler in (NativeGenerationController(), NativeGenerationController(defaults)):
+            (task,) = next(sampler.process([copied(GenerationTask(**given))]))
+            params = worker.convert_task_params(task)
+            assert {name: getattr(params, name) for name in defaults} == expected
+
+
+def test_unset_fields_still_read_as_upstreams_defaults(tiny_llm):
+    task = GenerationTask()
+    assert (task.frequency_penalty, task.stop) == (0.0, [])
+
+    task.stop.append("y")
+    task.presence_penalty += 0.25
+
+    params = CpuWorker(tiny_llm).convert_task_params(task)
+    assert (params.stop, params.presence_penalty) == (["y"], 0.25)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_yielded_task_reaches_the_engine_in_few_frames(load, tiny_dir, tmp_path, stream):
+    llm, depths = load(tiny_dir, sample_store=tmp_path / "samples.sqlite"), []
+    native = llm.router.engine.inner
+
+    class Counting:
+        def __getattr__(self, name):
+            if name == "submit":
+                depths.append(
+                    sum(
+                        "/scaffold_cpu/" in each.filename and each.name != "run_loop"
+                        for each in traceback.extract_stack()
+                    )
+                )
+            return getattr(native, name)
+
+    llm.router.engine.inner = Counting()
+    kind = StreamGenerationTask if stream else GenerationTask
+    answer(Following(lambda _: [[kind(GENERATION, input_str="a", max_tokens=1)]]), CpuWorker(llm))
+
+    assert 0 < depths[0] <= 8

@@ -305,7 +305,7 @@ def test_sigterm_stops_eval_and_its_replicas_without_a_word(long_dir, problems):
 
 def test_ray_packs_no_working_directory_under_uv_run(monkeypatch):
     from ray._private import ray_constants
-    from scaffold_cpu.engine.replicas import ray_session
+    from scaffold_cpu.engine.replicas import ray_actors
 
     seen = []
     monkeypatch.setattr(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", True)
@@ -313,7 +313,7 @@ def test_ray_packs_no_working_directory_under_uv_run(monkeypatch):
         "ray.init", lambda *_, **__: seen.append(ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV)
     )
 
-    ray_session._start_local(1)
+    ray_actors._start_local(1)
 
     assert seen == [False] and ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV
 

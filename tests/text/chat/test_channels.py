@@ -6,9 +6,11 @@ import jsonschema
 import pytest
 from scaffold_cpu import GuidedDecodingParams, SamplingParams
 from scaffold_cpu.scaffolding import CpuWorker, NativeGenerationController, ScaffoldingLlm
-from scaffold_cpu.text.chat import formats, prepare_chat
-from scaffold_cpu.text.thinking import GEMMA, HARMONY, ids_end_in_thinking, split_thinking
+from scaffold_cpu.text.chat import formats
+from scaffold_cpu.text.chat.prepare import prepare_chat
+from scaffold_cpu.text.thinking import GEMMA, HARMONY, split_thinking
 from support.replying import ADD, write_replying_model
+from support.thinking import leaves_thinking_open
 from support.vocabularies import EOS, byte_level
 
 ASK = {"role": "user", "content": "What is 2 + 3?"}
@@ -49,14 +51,16 @@ def harmony(load, checkpoint):
     ],
 )
 def test_a_sample_is_split(text, parts):
-    assert split_thinking(text, False) == split_thinking(text) == parts
+    split = split_thinking(text)
+    assert split_thinking(text, False) == split
+    assert (split.thinking, split.reply, split.unfinished) == parts
 
 
 def test_an_open_channel_is_seen_however_long_it_has_been_open(harmony):
     for length in range(45):
         ids = harmony.tokenizer.encode(f"<|start|>assistant{HARMONY.start}{'x' * length}")
-        assert ids_end_in_thinking(harmony.tokenizer, ids)
-    assert not ids_end_in_thinking(harmony.tokenizer, harmony.tokenizer.encode(THOUGHT))
+        assert leaves_thinking_open(harmony.tokenizer, ids)
+    assert not leaves_thinking_open(harmony.tokenizer, harmony.tokenizer.encode(THOUGHT))
 
 
 def test_gemmas_thinking_is_set_apart_in_a_chat_and_in_a_task(load, tmp_path):

@@ -7,7 +7,8 @@ import jsonschema
 import pytest
 from scaffold_cpu import LLM, RequestError, SamplingParams
 from scaffold_cpu.scaffolding import AssistantMessage
-from scaffold_cpu.text.chat import formats, prepare_chat
+from scaffold_cpu.text.chat import formats
+from scaffold_cpu.text.chat.prepare import prepare_chat
 from support.checkpoints import write_checkpoint
 from support.replying import ADD, HERMES_TEMPLATE, LLAMA3_TEMPLATE, NOW
 from support.vocabularies import CHAT_TEMPLATE, EOS, byte_level

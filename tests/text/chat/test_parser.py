@@ -15,9 +15,8 @@ from scaffold_cpu.text.chat.formats import (
     PYTHONIC,
     QWEN_XML,
 )
-from scaffold_cpu.text.chat.parser import ReplyParser
+from scaffold_cpu.text.chat.parser import ReplyFormat, ReplyParser, ThinkingState
 from scaffold_cpu.text.chat.reader import Reader
-from scaffold_cpu.text.chat.reply import ReplyFormat, Thinking
 from scaffold_cpu.text.chat.tools import Tool, ToolUse
 
 ADD, NOW = ("add", '{"a": 1}'), ("now", "{}")
@@ -44,7 +43,7 @@ def added(**arguments):
 
 
 def new_parser(
-    calls=HERMES, thinking=Thinking.POSSIBLE, names=("add", "now"), parallel=True, schema=None
+    calls=HERMES, thinking=ThinkingState.POSSIBLE, names=("add", "now"), parallel=True, schema=None
 ):
     tools = [Tool(name=name, parameters=schema or {}, strict=False) for name in names]
     use = ToolUse(tools=tools, required=False, parallel=parallel)
@@ -219,7 +218,7 @@ def test_a_stream_goes_on_after_a_call_of_an_unknown_tool(format):
 
 
 def test_a_call_that_ends_the_thinking_is_not_counted_as_thinking():
-    parser = new_parser(thinking=Thinking.STARTED)
+    parser = new_parser(thinking=ThinkingState.STARTED)
     for piece in ["Hm", ".", "<tool_call>", *BODY, "</tool_call>"]:
         parser.feed(piece, [0], final=piece == "</tool_call>")
 
@@ -256,7 +255,7 @@ def test_without_tools_a_call_is_text():
 
 
 def test_reasoning_may_have_been_opened_by_the_prompt():
-    assert parse("Hm.</think>Hi.", thinking=Thinking.STARTED) == ("Hm.", "Hi.", [])
+    assert parse("Hm.</think>Hi.", thinking=ThinkingState.STARTED) == ("Hm.", "Hi.", [])
 
 
 def test_only_the_first_call_counts_if_parallel_calls_are_off():

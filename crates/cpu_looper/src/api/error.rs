@@ -8,6 +8,9 @@ pub enum Error {
     /// A request or option was refused, and nothing else is affected. It names the field.
     #[error("{0}")]
     Request(String),
+    /// A request was refused because its prompt does not fit the context or the KV cache.
+    #[error("{0}")]
+    PromptTooLong(String),
     /// A model could not be loaded. It names the file or setting.
     #[error("{0}")]
     Load(String),

@@ -6,6 +6,8 @@ pub struct ModelInfo {
     pub vocab_size: usize,
     pub max_seq_len: usize,
     pub end_ids: Vec<u32>,
+    /// The tokens that the model's makers bar from every output.
+    pub suppressed_ids: Vec<u32>,
     /// The width of a reward model's output; `None` for a generator.
     pub num_labels: Option<usize>,
     /// `vocabulary` for a generator; otherwise `sequence`, `token`, `value` or `process`.

@@ -17,6 +17,11 @@ pub struct Step {
     pub top_logprobs: Option<Vec<TokenScore>>,
     /// Text that is now certain. It lags while it could be half a character or a stop string.
     pub text: String,
+    /// How many bytes at the start of `text` come before the reply. If any do, so does the text of
+    /// all earlier steps: a marker is known only once it is whole.
+    pub thinking: usize,
+    /// Whether the sample is still thinking after this step, and so has no reply yet.
+    pub in_thinking: bool,
     /// Set on a sample's last step, and only there.
     pub finish: Option<Finish>,
     /// Set on a request's first step, unless it ends before its prompt is computed.

@@ -95,7 +95,7 @@ fn allows(family: &Family, name: &str, value: &Value) -> bool {
         "quantization_config" => {
             family.names.interleaved_experts && value["quant_method"] == "mxfp4"
         }
-        "final_logit_softcapping" => family.is_gemma4,
+        "final_logit_softcapping" => family.capped_logits,
         "use_bidirectional_attention" => *value == "vision",
         _ => false,
     }

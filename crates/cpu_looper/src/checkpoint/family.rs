@@ -122,9 +122,21 @@ pub(crate) struct Family {
     /// Each query head is followed by a gate for its output.
     pub gated_attention: bool,
     pub sinks: bool,
-    /// Gemma 4's additions: heads that differ by layer, unscaled scores, normalised values, shared
-    /// keys and values, inputs for each layer, a factor on its output, and capped logits.
-    pub is_gemma4: bool,
+    /// Whether the config may give a layer, or all global layers, heads of their own shape.
+    pub(super) heads_by_layer: bool,
+    /// Attention scores are not divided by the root of the head size.
+    pub(super) unscaled_scores: bool,
+    /// A norm without weights on each value head.
+    pub value_norms: bool,
+    /// Whether the last layers may read the keys and values of earlier ones.
+    pub(super) shared_kv: bool,
+    /// The last layer attends to the whole past, whatever the config says.
+    pub(super) global_last_layer: bool,
+    /// Whether each layer may have embeddings of its own.
+    pub(super) layer_inputs: bool,
+    /// A learnt factor on each layer's output.
+    pub layer_scales: bool,
+    pub(super) capped_logits: bool,
 }
 
 const ATTENTION_BIAS: Bias = Bias::If("attention_bias");
@@ -151,7 +163,14 @@ const LLAMA: Family = Family {
     other_mixers: OtherMixers::None,
     gated_attention: false,
     sinks: false,
-    is_gemma4: false,
+    heads_by_layer: false,
+    unscaled_scores: false,
+    value_norms: false,
+    shared_kv: false,
+    global_last_layer: false,
+    layer_inputs: false,
+    layer_scales: false,
+    capped_logits: false,
 };
 
 const GRANITE: Family =
@@ -368,7 +387,14 @@ pub(crate) const FAMILIES: [&Family; 18] = [
         post_norms: true,
         scaled_embeddings: true,
         feed_forwards: FeedForwards::DenseOrBranches,
-        is_gemma4: true,
+        heads_by_layer: true,
+        unscaled_scores: true,
+        value_norms: true,
+        shared_kv: true,
+        global_last_layer: true,
+        layer_inputs: true,
+        layer_scales: true,
+        capped_logits: true,
         ..LLAMA
     },
     &Family {

@@ -84,7 +84,7 @@ pub(super) fn read(
 }
 
 pub(super) fn layer_inputs(family: &Family, settings: &Fields) -> Result<Option<LayerInputsSpec>> {
-    let size = settings.count("hidden_size_per_layer_input")?.filter(|_| family.is_gemma4);
+    let size = settings.count("hidden_size_per_layer_input")?.filter(|_| family.layer_inputs);
     let Some(size @ 1..) = size else { return Ok(None) };
     let table_rows = settings.required_size("vocab_size_per_layer_input")?;
     let covers_all = table_rows >= settings.required_size("vocab_size")?;

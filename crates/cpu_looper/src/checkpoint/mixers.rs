@@ -60,7 +60,7 @@ pub(super) fn read(
 
 /// How many of the last layers have no keys and values of their own.
 fn borrowers(family: &Family, settings: &Fields, depth: usize) -> Result<usize> {
-    let count = settings.count("num_kv_shared_layers")?.filter(|_| family.is_gemma4).unwrap_or(0);
+    let count = settings.count("num_kv_shared_layers")?.filter(|_| family.shared_kv).unwrap_or(0);
     require!(count < depth, Load, "num_kv_shared_layers is {count}, of only {depth} layers");
     Ok(count)
 }
@@ -76,14 +76,14 @@ fn attention(
     let mut head_dim =
         settings.size("head_dim")?.unwrap_or(settings.required_size("hidden_size")? / query_heads);
     let mut source = KvSource::Own;
-    if family.is_gemma4 && window.is_none() {
+    if family.heads_by_layer && window.is_none() {
         head_dim = settings.size("global_head_dim")?.unwrap_or(head_dim);
         if settings.flag("attention_k_eq_v")? == Some(true) {
             kv_heads = settings.size("num_global_key_value_heads")?.unwrap_or(kv_heads);
             source = KvSource::KeysOnly;
         }
     }
-    if let Some(all) = settings.object("per_layer_config")?.filter(|_| family.is_gemma4) {
+    if let Some(all) = settings.object("per_layer_config")?.filter(|_| family.heads_by_layer) {
         // The keys may have leading zeros.
         for key in all.0.keys().filter(|key| key.parse() == Ok(layer)) {
             let mut own = all.object(key)?.unwrap_or_default();
@@ -105,7 +105,7 @@ fn attention(
     require!(!is_ungated, Load, "attn_output_gate must be true");
     let scale = match settings.flag("scale_attn_weights")? {
         _ if family.multipliers => settings.positive("attention_multiplier")?.unwrap_or(1.0),
-        _ if family.is_gemma4 => 1.0,
+        _ if family.unscaled_scores => 1.0,
         Some(false) => 1.0,
         _ => settings.positive("query_pre_attn_scalar")?.unwrap_or(head_dim as f64).powf(-0.5),
     };
@@ -247,7 +247,7 @@ fn windows(family: &Family, settings: &Fields, rotated: &[bool]) -> Result<Vec<O
         "layer_types must have an entry for each of {layers} layers"
     );
     // transformers overrules the config here.
-    slides[layers - 1] &= !family.is_gemma4;
+    slides[layers - 1] &= !family.global_last_layer;
     Ok(slides.into_iter().map(|slides| window.filter(|_| slides)).collect())
 }
 

@@ -6,23 +6,19 @@ use std::sync::Arc;
 use cpu_kernels::{Cpu, PAGE_TOKENS, Pool};
 
 use super::Engine;
+use super::fit::{check_weights_fit, matching_tokenizer};
 use super::load_draft::DraftWeights;
 use super::request::RequestChecker;
 use super::speculation::{DraftModel, Speculator};
 use crate::api::{fail, require};
-use crate::checkpoint::{Checkpoint, ModelSpec, preview, read_tokenizer};
+use crate::checkpoint::{Checkpoint, ModelSpec, preview};
 use crate::host::{self, Ranks, available_memory, default_threads};
 use crate::model::{Decoder, Layout, Model};
 use crate::scheduler::Limits;
-use crate::{Error, ModelInfo, Options, Quantization, Result, Tokenizer};
+use crate::{Error, ModelInfo, Options, Result, Tokenizer};
 
 /// Beyond this a larger default cache would only keep older prefixes, at the user's expense.
 const AMPLE_CACHE_BYTES: usize = 4 << 30;
-/// Left over for activations, the tokenizer and the caller.
-const WORKING_BYTES: usize = 128 << 20;
-
-/// Some real tokenizers have a few added tokens that their models, or their relatives, lack.
-pub(super) const SPARE_TOKENS: usize = 64;
 
 /// Refuses what can be refused before the weights are there. `settings` is a `config.json`, or the
 /// start of a GGUF file.
@@ -47,7 +43,7 @@ pub fn serve_rank(model: &Path, options: &Options) -> Result<()> {
 pub(super) fn load_engine(path: &Path, options: &Options) -> Result<(Engine, RequestChecker)> {
     let ranks = Ranks(options.communicator.clone());
     require!(ranks.is_leader(), Request, "only the first rank runs a looper");
-    let Loaded { cpu, model, draft, tokenizer, info, pages, suppressed_ids } =
+    let Loaded { cpu, model, draft, tokenizer, info, pages } =
         load_together(path, options, &ranks)?;
     let limits = Limits {
         needs: model.layout().needs,
@@ -57,7 +53,7 @@ pub(super) fn load_engine(path: &Path, options: &Options) -> Result<(Engine, Req
         reuse_prefixes: options.enable_prefix_caching,
     };
     let tokenizer = Arc::new(tokenizer.expect("the leader reads the tokenizer"));
-    let checker = RequestChecker::new(info, tokenizer.clone(), suppressed_ids);
+    let checker = RequestChecker::new(info, tokenizer.clone());
     let speculator = options.enable_speculation.then(|| Speculator::new(draft));
     Ok((Engine::new(cpu, model, tokenizer, limits, speculator), checker))
 }
@@ -70,7 +66,6 @@ struct Loaded {
     tokenizer: Option<Tokenizer>,
     info: ModelInfo,
     pages: usize,
-    suppressed_ids: Vec<u32>,
 }
 
 /// Makes all ranks fail if one did, and settles on a page count that each can hold.
@@ -116,7 +111,7 @@ fn load_share(path: &Path, options: &Options, ranks: &Ranks) -> Result<Loaded> {
     let decoder = decoder.map_err(|error| Error::in_file(path, error))?;
     let mut suppressed_ids = checkpoint.suppressed_ids.clone();
     suppressed_ids.retain(|&id| (id as usize) < vocab_size);
-    // Its mapped files would count against the room for the cache.
+    // Its mapped files would count against the memory for the cache.
     drop(checkpoint);
     let layout = &decoder.layout;
     let pages = cache_pages(layout, options, max_seq_len)?;
@@ -126,6 +121,7 @@ fn load_share(path: &Path, options: &Options, ranks: &Ranks) -> Result<Loaded> {
         vocab_size,
         max_seq_len,
         end_ids,
+        suppressed_ids,
         num_labels: decoder.num_labels(),
         head: head.name(),
         weight_bytes: decoder.weight_bytes,
@@ -139,7 +135,7 @@ fn load_share(path: &Path, options: &Options, ranks: &Ranks) -> Result<Loaded> {
         num_threads,
     };
     let model = Model::new(cpu.clone(), decoder, pages, ranks.clone())?;
-    Ok(Loaded { cpu, model, draft, tokenizer, info, pages, suppressed_ids })
+    Ok(Loaded { cpu, model, draft, tokenizer, info, pages })
 }
 
 fn check_options_fit(spec: &ModelSpec, options: &Options) -> Result<()> {
@@ -150,43 +146,6 @@ fn check_options_fit(spec: &ModelSpec, options: &Options) -> Result<()> {
     {
         fail!(Load, "{part} cannot be split over ranks; set tensor_parallel_size=1");
     }
-    Ok(())
-}
-
-fn matching_tokenizer(path: &Path, vocab_size: usize) -> Result<Tokenizer> {
-    let tokenizer = read_tokenizer(path)?;
-    let size = tokenizer.vocab_size();
-    if size > vocab_size + SPARE_TOKENS {
-        let cause = format!(
-            "the tokenizer has {size} tokens and the model {vocab_size}, so they do not belong together"
-        );
-        return Err(Error::in_file(path, cause));
-    }
-    Ok(tokenizer)
-}
-
-/// Loading a model that does not fit ends with the process killed, so it is refused first.
-pub(super) fn check_weights_fit(
-    checkpoint: &Checkpoint,
-    quantization: Quantization,
-    ranks: usize,
-) -> Result<()> {
-    let needs = |quantization| checkpoint.packed_bytes(quantization) / ranks + WORKING_BYTES;
-    // What is needed rounds up and what is there rounds down, so that the two never read alike.
-    let gigabytes = |bytes: usize| format!("{:.2} GB", bytes.div_ceil(10_000_000) as f64 / 100.0);
-    let (needed, smallest, available) =
-        (needs(quantization), needs(Quantization::Q4), available_memory());
-    let hint = match smallest < needed && smallest <= available {
-        true => format!(r#"with quantization="q4" it needs {}"#, gigabytes(smallest)),
-        false => r#"free some memory, or try a smaller model with quantization="q4""#.into(),
-    };
-    let (needed_text, available_text) =
-        (gigabytes(needed), gigabytes(available - available % 10_000_000));
-    require!(
-        needed <= available,
-        Load,
-        "the model needs {needed_text} of memory, but {available_text} is available; {hint}"
-    );
     Ok(())
 }
 

@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use cpu_kernels::Cpu;
 
-use super::load::{SPARE_TOKENS, check_weights_fit};
+use super::fit::{check_same_vocabulary, check_weights_fit};
 use super::speculation::DraftModel;
-use crate::api::{fail, require};
+use crate::api::require;
 use crate::checkpoint::{Checkpoint, HeadKind, ModelSpec, read_tokenizer};
 use crate::host::Ranks;
 use crate::model::{Decoder, Model};
@@ -67,25 +67,4 @@ impl DraftWeights {
         let longest = self.max_seq_len.min(needs.tokens_in(pages));
         Ok(DraftModel::new(model, cpu.isa, limits, longest, self.vocab_size))
     }
-}
-
-/// Relatives may name a few control tokens differently, which costs only those guesses.
-fn check_same_vocabulary(draft: &Tokenizer, main: &Tokenizer) -> Result<()> {
-    let sizes = [draft, main].map(Tokenizer::vocab_size);
-    let is_control = |id| draft.is_special(id) || main.is_special(id);
-    let differs = |&id: &u32| draft.token_bytes(id) != main.token_bytes(id) && !is_control(id);
-    let cause = match (0..sizes[0].min(sizes[1]) as u32).find(differs) {
-        _ if sizes[0].abs_diff(sizes[1]) > SPARE_TOKENS => {
-            format!("it has {} tokens and the model {}", sizes[0], sizes[1])
-        }
-        Some(id) => {
-            let [own, other] = [draft, main].map(|t| String::from_utf8_lossy(t.token_bytes(id)));
-            format!("its token {id} is {own:?} and the model's {other:?}")
-        }
-        None => return Ok(()),
-    };
-    fail!(
-        Load,
-        "its vocabulary is not the model's: {cause}; take a smaller model of the same family"
-    )
 }

@@ -9,10 +9,10 @@ use std::time::Duration;
 
 use super::Engine;
 use super::load::load_engine;
-use super::request::{Request, RequestChecker};
+use super::request::{Request, RequestChecker, Submission};
 use crate::api::SampleId;
 use crate::api::{panic_message, require};
-use crate::{Error, Finish, ModelInfo, Options, Result, SamplingParams, Stats, Step, Tokenizer};
+use crate::{Error, Finish, ModelInfo, Options, Result, Stats, Step, Tokenizer};
 
 /// The most samples that may be running or waiting. Past it, [`Looper::submit`] refuses.
 pub const MAX_UNFINISHED_SAMPLES: usize = 1 << 16;
@@ -28,7 +28,7 @@ pub struct Looper {
 }
 
 enum Command {
-    Submit(u64, Arc<Request>),
+    Submit(Arc<Request>),
     Cancel(u64),
     Shutdown,
     #[cfg(feature = "faults")]
@@ -46,7 +46,6 @@ struct Shared {
 struct Mailbox {
     commands: Vec<Command>,
     steps: Vec<Step>,
-    next_request_id: u64,
     /// Kept outside the engine, so that it can be trusted after a panic.
     unfinished: BTreeSet<SampleId>,
     stats: Stats,
@@ -74,26 +73,36 @@ impl Looper {
         &self.checker.tokenizer
     }
 
-    /// Queues all of these prompts or none, and returns their request ids.
-    pub fn submit(&self, requests: Vec<(Vec<u32>, SamplingParams)>) -> Result<Vec<u64>> {
-        let accepted =
-            requests.into_iter().map(|(prompt, params)| self.checker.accept(prompt, params));
-        let accepted = accepted.collect::<Result<Vec<_>>>()?;
+    /// Queues all of these or none, and returns their request ids.
+    pub fn submit(&self, submissions: Vec<impl Into<Submission>>) -> Result<Vec<u64>> {
+        let checked = submissions.into_iter().map(|submission| self.check(submission.into()));
+        self.queue(checked.collect::<Result<_>>()?)
+    }
+
+    /// The first half of [`Self::submit`], which is slow if there is a grammar to compile.
+    pub fn check(&self, submission: Submission) -> Result<Request> {
+        self.checker.accept(submission)
+    }
+
+    /// The second half, for requests that this same looper has checked.
+    pub fn queue(&self, requests: Vec<Request>) -> Result<Vec<u64>> {
+        let ids: Vec<u64> = requests.iter().map(|request| request.id).collect();
+        let samples: BTreeSet<SampleId> = (requests.iter())
+            .flat_map(|request| (0..request.params.n).map(|index| (request.id, index)))
+            .take(MAX_UNFINISHED_SAMPLES + 1)
+            .collect();
         let mut mailbox = self.shared.open_mailbox()?;
-        let samples: usize = accepted.iter().map(|request| request.params.n).sum();
         require!(
-            mailbox.unfinished.len() + samples <= MAX_UNFINISHED_SAMPLES,
+            mailbox.unfinished.len() + samples.len() <= MAX_UNFINISHED_SAMPLES,
             Request,
             "the queue is full: at most {MAX_UNFINISHED_SAMPLES} samples may be unfinished"
         );
-        let mut ids = Vec::new();
-        for request in accepted {
-            let id = mailbox.next_request_id;
-            mailbox.next_request_id += 1;
-            mailbox.unfinished.extend((0..request.params.n).map(|index| (id, index)));
-            mailbox.commands.push(Command::Submit(id, Arc::new(request)));
-            ids.push(id);
-        }
+        let are_new = samples.len()
+            == requests.iter().map(|request| request.params.n).sum::<usize>()
+            && mailbox.unfinished.is_disjoint(&samples);
+        require!(are_new, Request, "a request was submitted again before it had finished");
+        mailbox.unfinished.extend(samples);
+        mailbox.commands.extend(requests.into_iter().map(Arc::new).map(Command::Submit));
         self.shared.has_commands.notify_one();
         Ok(ids)
     }
@@ -184,7 +193,7 @@ impl Shared {
         loop {
             for command in self.take_commands(engine.is_idle()) {
                 match command {
-                    Command::Submit(id, request) => engine.add(id, request),
+                    Command::Submit(request) => engine.add(request),
                     Command::Cancel(id) => engine.end_request(id, &Finish::Cancelled),
                     Command::Shutdown => {
                         self.publish(&mut engine);

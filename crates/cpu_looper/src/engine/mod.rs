@@ -1,5 +1,6 @@
 //! One synchronous step: schedule, guess, forward, sample. [`Looper`] runs such steps on a thread.
 
+mod fit;
 mod load;
 mod load_draft;
 mod looper;
@@ -14,7 +15,7 @@ use std::time::Instant;
 use cpu_kernels::{Cpu, all_finite};
 pub use load::{check_before_loading, serve_rank};
 pub use looper::{Looper, MAX_UNFINISHED_SAMPLES};
-use request::Request;
+pub use request::{Request, Submission};
 use sample::Sample;
 use speculation::Speculator;
 
@@ -84,8 +85,8 @@ impl Engine {
     }
 
     /// Starts a request's first sample. The others follow once its prompt is in the cache.
-    pub fn add(&mut self, request_id: u64, request: Arc<Request>) {
-        self.start(Sample::new((request_id, 0), request));
+    pub fn add(&mut self, request: Arc<Request>) {
+        self.start(Sample::new((request.id, 0), request));
     }
 
     fn start(&mut self, mut sample: Sample) {

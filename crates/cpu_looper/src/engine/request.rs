@@ -2,33 +2,70 @@
 
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use serde::{Deserialize, Serialize};
 
 use crate::api::require;
-use crate::host::room_for;
+use crate::host::check_memory_for;
 use crate::sampling::{Guide, GuideCompiler, check_ids};
+use crate::text::StopLine;
 use crate::{Error, Finish, ModelInfo, Result, SamplingParams, TokenScore, Tokenizer};
 
-/// An accepted request: what its samples have in common.
-pub(super) struct Request {
+/// A prompt and its parameters, as a caller submits them. Its id is known from the start, so the
+/// caller can prepare for the first step before there is one.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Submission {
+    id: u64,
+    /// Stands in for `params.seed`, so that a copy gives the same tokens on another engine.
+    random_seed: u64,
     pub prompt: Vec<u32>,
-    /// Equal for the samples of a vote, even if they come as separate requests.
-    pub prompt_hash: u64,
     pub params: SamplingParams,
-    pub seed: u64,
+}
+
+impl Submission {
+    pub fn new(prompt: Vec<u32>, params: SamplingParams) -> Self {
+        // Ids rise, since the scheduler serves the lowest first.
+        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
+        let id = NEXT_ID.fetch_add(1, Ordering::Relaxed);
+        Self { id, random_seed: rand::random(), prompt, params }
+    }
+
+    /// No other submission that this process makes has the same.
+    pub fn id(&self) -> u64 {
+        self.id
+    }
+}
+
+impl From<(Vec<u32>, SamplingParams)> for Submission {
+    fn from((prompt, params): (Vec<u32>, SamplingParams)) -> Self {
+        Self::new(prompt, params)
+    }
+}
+
+/// A submission that one engine has accepted: what its samples have in common.
+pub struct Request {
+    pub(super) id: u64,
+    pub(super) prompt: Vec<u32>,
+    /// Equal for the samples of a vote, even if they come as separate requests.
+    pub(super) prompt_hash: u64,
+    pub(super) params: SamplingParams,
+    pub(super) seed: u64,
     /// The tokens that end a sample.
-    pub endings: Vec<u32>,
+    pub(super) endings: Vec<u32>,
     /// The stop strings that apply before the reply.
-    pub thinking_stops: Vec<String>,
+    pub(super) thinking_stops: Vec<String>,
+    pub(super) stop_line: Option<StopLine>,
     /// The most tokens that a sample may have, and what to report when it has them.
-    pub budget: (usize, Finish),
+    pub(super) budget: (usize, Finish),
     /// The first prompt position in the report, if there is to be any.
-    pub report_from: Option<usize>,
-    pub guide: Option<Arc<Guide>>,
+    pub(super) report_from: Option<usize>,
+    pub(super) guide: Option<Arc<Guide>>,
 }
 
 impl Request {
     /// How many tokens a sample has when it starts.
-    pub fn given_tokens(&self) -> usize {
+    pub(super) fn given_tokens(&self) -> usize {
         self.prompt.len() + self.params.resume.len()
     }
 }
@@ -37,16 +74,16 @@ pub(super) struct RequestChecker {
     pub info: ModelInfo,
     pub tokenizer: Arc<Tokenizer>,
     guides: GuideCompiler,
-    suppressed_ids: Vec<u32>,
 }
 
 impl RequestChecker {
-    pub fn new(info: ModelInfo, tokenizer: Arc<Tokenizer>, suppressed_ids: Vec<u32>) -> Self {
+    pub fn new(info: ModelInfo, tokenizer: Arc<Tokenizer>) -> Self {
         let guides = GuideCompiler::new(tokenizer.clone(), info.vocab_size);
-        Self { info, tokenizer, guides, suppressed_ids }
+        Self { info, tokenizer, guides }
     }
 
-    pub fn accept(&self, prompt: Vec<u32>, mut params: SamplingParams) -> Result<Request> {
+    pub fn accept(&self, submission: Submission) -> Result<Request> {
+        let Submission { id, random_seed, prompt, mut params } = submission;
         let info = &self.info;
         params.validate(info.vocab_size)?;
         require!(!prompt.is_empty(), Request, "the prompt is empty");
@@ -61,25 +98,28 @@ impl RequestChecker {
         let report_from = first_reported(prompt.len(), &params)?;
         self.check_report_size(report_from.map_or(0, |first| prompt.len() - first), &params)?;
 
-        params.logit_bias.extend(self.suppressed_ids.iter().map(|&id| (id, f64::NEG_INFINITY)));
+        params.logit_bias.extend(info.suppressed_ids.iter().map(|&id| (id, f64::NEG_INFINITY)));
         let mut endings = params.stop_token_ids.clone();
         if !params.ignore_eos {
             endings.extend(params.end_id.as_ref().map_or(&info.end_ids[..], std::slice::from_ref));
         }
         let guide = params.guided_decoding.as_ref().map(|g| self.guides.compile(g)).transpose()?;
-        let seed = params.seed.unwrap_or_else(rand::random);
+        let seed = params.seed.unwrap_or(random_seed);
+        let stop_line = params.stop_line.as_deref().map(StopLine::new).transpose()?;
         let mut thinking_stops = params.stop.clone();
         if let Some(thinking) = params.thinking.as_ref().filter(|_| !params.stop_in_thinking) {
             thinking_stops.retain(|stop| stop.contains(&thinking.end));
         }
         let prompt_hash = BuildHasherDefault::<DefaultHasher>::new().hash_one(&prompt);
         Ok(Request {
+            id,
             prompt,
             prompt_hash,
             params,
             seed,
             endings,
             thinking_stops,
+            stop_line,
             budget,
             report_from,
             guide,
@@ -91,12 +131,12 @@ impl RequestChecker {
         let needed = prompt + wanted.min(1);
         require!(
             needed <= context,
-            Request,
+            PromptTooLong,
             "the prompt has {prompt} tokens, but max_seq_len allows {context} for prompt and output"
         );
         require!(
             needed <= cache,
-            Request,
+            PromptTooLong,
             "the prompt has {prompt} tokens, but the KV cache holds {cache} for prompt and output; \
              raise kv_cache_bytes"
         );
@@ -114,7 +154,7 @@ impl RequestChecker {
         let logits = usize::from(params.return_context_logits) * width * size_of::<f32>();
         let scores = params.prompt_logprobs.unwrap_or(0) * size_of::<TokenScore>();
         // Doubled for the caller's copy.
-        room_for(2 * rows * (logits + scores)).map_err(|lack| {
+        check_memory_for(2 * rows * (logits + scores)).map_err(|lack| {
             Error::Request(format!("return_context_logits and prompt_logprobs {lack}"))
         })
     }

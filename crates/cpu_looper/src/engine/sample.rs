@@ -19,6 +19,11 @@ pub(super) struct Sample {
     sampler: Sampler,
     text: TextStream,
     thinking: Option<ThinkingTracker>,
+    /// How many bytes of text its steps have had, and where in that text the reply starts.
+    shown: usize,
+    reply_start: usize,
+    /// The unfinished line of the reply, if a line can end it.
+    line: Vec<u8>,
     /// What is left to write of the tokens that close the thinking, the next one last.
     closing: Vec<u32>,
 }
@@ -37,15 +42,29 @@ impl Sample {
         let stream = (*seed, id.1 + params.sample_index);
         let sampler = Sampler::new(params, prompt, stream, guide.as_deref().map(Guide::fork));
         let thinking = params.thinking.as_ref().map(ThinkingTracker::new);
-        let (generated, text, closing) = Default::default();
-        Self { id, request, report, generated, sampler, text, thinking, closing }
+        let (generated, text, shown, reply_start, line, closing) = Default::default();
+        Self {
+            id,
+            request,
+            report,
+            generated,
+            sampler,
+            text,
+            thinking,
+            shown,
+            reply_start,
+            line,
+            closing,
+        }
     }
 
     /// Goes through the tokens that it generated before. The last of them may finish it.
     pub fn resume(&mut self, tokenizer: &Tokenizer) -> Option<Finish> {
         self.request.clone().params.resume.iter().find_map(|&token| {
             self.next_of_closing();
-            let taken = self.take(tokenizer, token, &mut String::new());
+            let mut text = String::new();
+            let taken = self.take(tokenizer, token, &mut text);
+            self.shown += text.len();
             taken.unwrap_or_else(|error| Some(Finish::Failed(error)))
         })
     }
@@ -61,7 +80,7 @@ impl Sample {
     }
 
     /// How many more tokens it may generate.
-    pub fn room(&self) -> usize {
+    pub fn tokens_left(&self) -> usize {
         self.request.budget.0 - self.generated.len()
     }
 
@@ -132,12 +151,22 @@ impl Sample {
         if step.finish.is_some() {
             step.text += &self.text.finish();
         }
-        step
+        self.with_thinking(step)
     }
 
     /// The last step of a sample that is cut short.
     pub fn end(mut self, finish: Finish) -> Step {
-        Step { text: self.text.finish(), finish: Some(finish), ..Step::of(self.id) }
+        let text = self.text.finish();
+        self.with_thinking(Step { text, finish: Some(finish), ..Step::of(self.id) })
+    }
+
+    /// Says which part of the sample's next step is thinking.
+    fn with_thinking(&mut self, step: Step) -> Step {
+        let thinking = self.reply_start.saturating_sub(self.shown).min(step.text.len());
+        let tracked = self.thinking.as_ref().zip(self.request.params.thinking.as_ref());
+        let in_thinking = tracked.is_some_and(|(tracker, markers)| tracker.in_thinking(markers));
+        self.shown += step.text.len();
+        Step { thinking, in_thinking, ..step }
     }
 
     fn generate(
@@ -184,7 +213,7 @@ impl Sample {
         token: u32,
         text: &mut String,
     ) -> Result<Option<Finish>> {
-        let Request { params, endings, thinking_stops, budget, .. } = &*self.request;
+        let Request { params, endings, thinking_stops, stop_line, budget, .. } = &*self.request;
         self.sampler.accept(token, endings).map_err(Error::Request)?;
         self.generated.push(token);
         if params.stop_token_ids.contains(&token) {
@@ -192,23 +221,43 @@ impl Sample {
         } else if endings.contains(&token) {
             return Ok(Some(Finish::End));
         }
-        let (mut bytes, thinking) = (tokenizer.token_bytes(token), params.thinking.as_ref());
-        let is_marker = thinking.is_some_and(|thinking| thinking.shows(bytes));
+        let (bytes, markers) = (tokenizer.token_bytes(token), params.thinking.as_ref());
         let is_special = tokenizer.is_special(token);
-        if params.skip_special_tokens && is_special && !is_marker {
-            bytes = &[];
-        }
-        let tracked = self.thinking.as_mut().zip(thinking);
+        let marker = markers.filter(|markers| markers.is_marker(bytes));
+        let is_skipped = params.skip_special_tokens && is_special;
+        // The tracker must see a marker, whether or not the text shows it.
+        let tracked =
+            self.thinking.as_mut().zip(markers).filter(|_| !is_skipped || marker.is_some());
+        let before_reply = tracked.map_or(0, |(own, markers)| own.push(markers, bytes, is_special));
+        let is_shown = !is_skipped || marker.is_some_and(|markers| markers.keeps_markers);
         let (thought, reply) =
-            bytes.split_at(tracked.map_or(0, |(own, t)| own.push(t, bytes, is_special)));
-        let parts = [(thought, thinking_stops), (reply, &params.stop)];
-        for (part, stops) in parts.into_iter().filter(|(part, _)| !part.is_empty()) {
-            let stops = if self.generated.len() >= params.min_tokens { &stops[..] } else { &[] };
-            let (certain, stop) = self.text.push(part, stops);
+            if is_shown { bytes.split_at(before_reply) } else { Default::default() };
+        let may_stop = self.generated.len() >= params.min_tokens;
+
+        let mut write = |stream: &mut TextStream, part: &[u8], stops: &[String]| {
+            let (certain, stop) = stream.push(part, if may_stop { stops } else { &[] });
             *text += &certain;
-            if let Some(stop) = stop {
-                return Ok(Some(Finish::StopString(stop.clone())));
+            (text.len() + stream.held_bytes(), stop.cloned().map(Finish::StopString))
+        };
+        if before_reply > 0 {
+            let (written, stop) = write(&mut self.text, thought, thinking_stops);
+            if !self.thinking.as_ref().is_some_and(ThinkingTracker::may_be_in_call) {
+                self.reply_start = self.shown + written;
             }
+            self.line.clear();
+            if stop.is_some() {
+                return Ok(stop);
+            }
+        }
+        if let Some(stop_line) = stop_line
+            && let Some(end) = stop_line.find_end(&mut self.line, reply, may_stop)?
+        {
+            return Ok(write(&mut self.text, &reply[..end], &params.stop).1.or(Some(Finish::End)));
+        }
+        if !reply.is_empty()
+            && let (_, Some(stop)) = write(&mut self.text, reply, &params.stop)
+        {
+            return Ok(Some(stop));
         }
         Ok(match self.sampler.is_complete() {
             true => Some(Finish::End),

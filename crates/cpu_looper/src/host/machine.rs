@@ -50,7 +50,7 @@ pub(crate) fn available_memory() -> usize {
 
 /// Checks that `bytes` could be allocated, because a failed allocation ends the process. The error
 /// reads on from the name of whatever needs them.
-pub(crate) fn room_for(bytes: usize) -> Result<(), String> {
+pub(crate) fn check_memory_for(bytes: usize) -> Result<(), String> {
     // Asking the system costs more than a small allocation does.
     const ALWAYS_THERE: usize = 32 << 20;
     if bytes < ALWAYS_THERE || bytes < available_memory() {
@@ -59,11 +59,11 @@ pub(crate) fn room_for(bytes: usize) -> Result<(), String> {
     Err(format!("would need {} MiB, which is more memory than is available", bytes >> 20))
 }
 
-/// [`room_for`] what a parser builds from `bytes` of text that hold `values` values.
+/// [`check_memory_for`] what a parser builds from `bytes` of text that hold `values` values.
 pub(crate) fn room_to_parse(bytes: usize, values: usize) -> Result<()> {
     // The most seen, which is for a token in all of a tokenizer's tables.
     const VALUE_BYTES: usize = 300;
-    room_for(4 * bytes + values * VALUE_BYTES)
+    check_memory_for(4 * bytes + values * VALUE_BYTES)
         .map_err(|lack| Error::Load(format!("parsing it {lack}")))
 }
 

@@ -5,6 +5,6 @@ mod machine;
 mod ranks;
 
 pub(crate) use cores::book_cores;
-pub(crate) use machine::{available_memory, isa, room_for, room_to_parse};
+pub(crate) use machine::{available_memory, check_memory_for, isa, room_to_parse};
 pub use machine::{default_threads, isa_name};
 pub(crate) use ranks::Ranks;

@@ -7,7 +7,7 @@ use cpu_kernels::{Activation, HeadRotation, HeadShape, Norm, RowOp, Scoring};
 
 use super::block::{Operator, Share};
 use super::context::Context;
-use super::layout::Demand;
+use super::layout::CacheSpec;
 use super::loader::Loader;
 use super::ops::{Linear, map_rows};
 use crate::checkpoint::{AttentionSpec, Checkpoint, KvSource, Sensitivity, Slice};
@@ -32,7 +32,7 @@ pub(super) fn load(
     loader: &mut Loader,
     layer: usize,
     spec: AttentionSpec,
-) -> Result<(Share, Demand)> {
+) -> Result<(Share, CacheSpec)> {
     let checkpoint = loader.checkpoint;
     let Checkpoint { spec: model, names, .. } = checkpoint;
     let at = |part| checkpoint.in_layer(layer, part);
@@ -47,9 +47,9 @@ pub(super) fn load(
     };
     let (qkv, gate) = projections(loader, layer, spec, heads)?;
     // Only now, when the tensors have borne out the number of heads.
-    let demand = demand(loader, spec, shape);
+    let cache_spec = cache_spec(loader, spec, shape);
     if query_heads.is_empty() {
-        return Ok((Share::Absent, demand));
+        return Ok((Share::Absent, cache_spec));
     }
 
     let mut head_norms = Vec::new();
@@ -58,7 +58,7 @@ pub(super) fn load(
         if !matches!(spec.source, KvSource::Layer(_)) {
             head_norms.push(loader.norm(&at(names.key_norm), spec.head_dim)?);
             let unweighted = || loader.plain_norm(vec![1.0; spec.head_dim]);
-            head_norms.extend(model.family.is_gemma4.then(unweighted));
+            head_norms.extend(model.family.value_norms.then(unweighted));
         }
     }
     let sinks = || checkpoint.vector(&at(names.sinks), spec.query_heads);
@@ -76,16 +76,16 @@ pub(super) fn load(
         gate: (!gate.is_empty()).then(|| loader.linear(&gate)).transpose()?,
         out: loader.linear(&[out])?,
     };
-    Ok((Share::Present(Box::new(attention)), demand))
+    Ok((Share::Present(Box::new(attention)), cache_spec))
 }
 
-fn demand(loader: &Loader, spec: AttentionSpec, own: HeadShape) -> Demand {
+fn cache_spec(loader: &Loader, spec: AttentionSpec, own: HeadShape) -> CacheSpec {
     let window = spec.window.filter(|&window| window < loader.max_seq_len);
     let most = match spec.source {
         KvSource::Layer(_) => 0,
         KvSource::Own | KvSource::KeysOnly => spec.kv_heads.div_ceil(loader.ranks.size()),
     };
-    Demand {
+    CacheSpec {
         role: if window.is_some() { Role::Window } else { Role::Whole },
         lookback: window.map_or(0, |window| window - 1),
         areas: vec![own.head_words(); most],

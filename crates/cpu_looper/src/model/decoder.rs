@@ -7,9 +7,9 @@ use cpu_kernels::{Arena, Cpu, Pages};
 
 use super::block::Block;
 use super::context::Context;
-use super::head::Ends;
+use super::head::EmbeddingsAndHead;
 use super::layer_inputs::LayerInputs;
-use super::layout::{Demand, Layout};
+use super::layout::{CacheSpec, Layout};
 use super::loader::Loader;
 use super::rope::Rope;
 use super::{attention, branches, delta_net, experts, feed_forward, short_conv};
@@ -30,7 +30,7 @@ pub(crate) struct Decoder {
     last_keeper: usize,
     layer_inputs: Option<LayerInputs>,
     /// Only the leading rank has these.
-    ends: Option<Ends>,
+    ends: Option<EmbeddingsAndHead>,
 }
 
 struct Layer {
@@ -41,8 +41,8 @@ struct Layer {
 }
 
 impl Layer {
-    fn load(loader: &mut Loader, index: usize, spec: &LayerSpec) -> Result<(Self, Demand)> {
-        let (mixer, demand) = match spec.mixer {
+    fn load(loader: &mut Loader, index: usize, spec: &LayerSpec) -> Result<(Self, CacheSpec)> {
+        let (mixer, cache_spec) = match spec.mixer {
             MixerSpec::Attention(spec) => attention::load(loader, index, spec)?,
             MixerSpec::ShortConv(spec) => short_conv::load(loader, index, spec)?,
             MixerSpec::DeltaNet(shape) => delta_net::load(loader, index, shape)?,
@@ -58,9 +58,15 @@ impl Layer {
         let layer = Self {
             mixer: block([names.attention_norm, names.post_attention_norm], mixer)?,
             feed_forward: block([names.mlp_norm, names.post_mlp_norm], feed_forward)?,
-            scale: checkpoint.spec.family.is_gemma4.then(scale).transpose()?.map(|s| s[0].into()),
+            scale: checkpoint
+                .spec
+                .family
+                .layer_scales
+                .then(scale)
+                .transpose()?
+                .map(|s| s[0].into()),
         };
-        Ok((layer, demand))
+        Ok((layer, cache_spec))
     }
 }
 
@@ -77,25 +83,28 @@ impl Decoder {
         let mut loader = Loader { cpu, checkpoint, quantization, max_seq_len, ranks, arena };
         let layer_inputs =
             spec.layer_inputs.map(|spec| LayerInputs::load(&mut loader, spec)).transpose()?;
-        let (mut layers, mut demands) = (Vec::new(), Vec::new());
+        let (mut layers, mut cache_specs) = (Vec::new(), Vec::new());
         for (index, layer) in spec.layers.iter().enumerate() {
             let is_interrupted = options.is_interrupted.as_ref().is_some_and(|ask| ask());
             require!(!is_interrupted, Load, "loading was interrupted");
-            let (layer, demand) = Layer::load(&mut loader, index, layer)?;
+            let (layer, cache_spec) = Layer::load(&mut loader, index, layer)?;
             layers.push(layer);
-            demands.push(demand);
+            cache_specs.push(cache_spec);
         }
-        let ends = ranks.is_leader().then(|| Ends::load(&mut loader)).transpose()?;
+        let ends = ranks.is_leader().then(|| EmbeddingsAndHead::load(&mut loader)).transpose()?;
         if ranks.size() == 1 {
             checkpoint.check_all_read()?;
         }
         Ok(Self {
-            layout: Layout::new(&demands),
+            layout: Layout::new(&cache_specs),
             weight_bytes: loader.arena.allocated_bytes(),
             hidden_size: spec.hidden_size,
             ropes: spec.ropes.iter().map(|rope| Rope::new(rope, max_seq_len)).collect(),
             layers,
-            last_keeper: demands.iter().rposition(|demand| !demand.areas.is_empty()).unwrap_or(0),
+            last_keeper: cache_specs
+                .iter()
+                .rposition(|cache_spec| !cache_spec.areas.is_empty())
+                .unwrap_or(0),
             layer_inputs,
             ends,
         })

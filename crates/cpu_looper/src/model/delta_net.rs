@@ -5,7 +5,7 @@ use cpu_kernels::{DeltaRule, DeltaShape, Norm, RowOp};
 
 use super::block::{Operator, Share};
 use super::context::Context;
-use super::layout::Demand;
+use super::layout::CacheSpec;
 use super::loader::Loader;
 use super::ops::Linear;
 use crate::Result;
@@ -23,7 +23,7 @@ pub(super) fn load(
     loader: &mut Loader,
     layer: usize,
     shape: DeltaShape,
-) -> Result<(Share, Demand)> {
+) -> Result<(Share, CacheSpec)> {
     let checkpoint = loader.checkpoint;
     let (names, heads) = (&checkpoint.names.delta_net, shape.value_heads);
     let at = |part| checkpoint.in_layer(layer, part);
@@ -52,8 +52,8 @@ pub(super) fn load(
     };
     let (input, out) = (loader.linear(&input)?, loader.linear(&[out])?);
     let areas: Vec<_> = shape.area_words().collect();
-    let demand = Demand { role: Role::State, lookback: 0, own: areas.len(), areas };
-    Ok((Share::Present(Box::new(DeltaNet { layer, input, rule, out })), demand))
+    let cache_spec = CacheSpec { role: Role::State, lookback: 0, own: areas.len(), areas };
+    Ok((Share::Present(Box::new(DeltaNet { layer, input, rule, out })), cache_spec))
 }
 
 impl Operator for DeltaNet {

@@ -10,7 +10,7 @@ use crate::Result;
 use crate::api::require;
 use crate::checkpoint::{Checkpoint, HeadKind, Positions, Sensitivity};
 
-pub(super) struct Ends {
+pub(super) struct EmbeddingsAndHead {
     embeddings: Matrix,
     embedding_scale: Option<f64>,
     positions: Option<Matrix>,
@@ -26,7 +26,7 @@ enum Head {
     Reward(Vec<Linear>),
 }
 
-impl Ends {
+impl EmbeddingsAndHead {
     pub fn load(loader: &mut Loader) -> Result<Self> {
         let checkpoint = loader.checkpoint;
         let Checkpoint { spec, names, .. } = checkpoint;

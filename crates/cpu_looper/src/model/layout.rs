@@ -5,7 +5,7 @@ use cpu_kernels::{Area, PAGE_TOKENS};
 use crate::scheduler::{Needs, Role};
 
 /// What one mixer keeps.
-pub(super) struct Demand {
+pub(super) struct CacheSpec {
     pub role: Role,
     /// How many earlier positions a token reads, in a window.
     pub lookback: usize,
@@ -32,34 +32,37 @@ struct Fill {
 
 impl Layout {
     /// A page is as large as the layers that see everything need. The rest fill bundles of those.
-    pub(super) fn new(demands: &[Demand]) -> Self {
+    pub(super) fn new(cache_specs: &[CacheSpec]) -> Self {
         // Each area starts on a cache line.
         let padded = |words: &usize| words.next_multiple_of(16);
-        let of_whole = demands.iter().filter(|demand| demand.role == Role::Whole);
-        let whole: usize = of_whole.flat_map(|demand| &demand.areas).map(padded).sum();
-        let room =
-            demands.iter().flat_map(|demand| &demand.areas).map(padded).fold(whole, usize::max);
+        let of_whole = cache_specs.iter().filter(|cache_spec| cache_spec.role == Role::Whole);
+        let whole: usize = of_whole.flat_map(|cache_spec| &cache_spec.areas).map(padded).sum();
+        let room = cache_specs
+            .iter()
+            .flat_map(|cache_spec| &cache_spec.areas)
+            .map(padded)
+            .fold(whole, usize::max);
 
         let mut bundles: [Vec<Fill>; 3] = Default::default();
         let mut areas = Vec::new();
-        for demand in demands {
-            let (pages, mut own) = (&mut bundles[demand.role as usize], Vec::new());
-            for (index, words) in demand.areas.iter().enumerate() {
+        for cache_spec in cache_specs {
+            let (pages, mut own) = (&mut bundles[cache_spec.role as usize], Vec::new());
+            for (index, words) in cache_spec.areas.iter().enumerate() {
                 let fits = |page: &Fill| page.largest_rank + padded(words) <= room;
                 let member = pages.iter().position(fits).unwrap_or(pages.len());
                 pages.resize(pages.len().max(member + 1), Fill::default());
                 pages[member].largest_rank += padded(words);
-                if index < demand.own {
+                if index < cache_spec.own {
                     own.push(Area { member, start: pages[member].own, words: *words });
                     pages[member].own += padded(words);
                 }
             }
-            areas.push((demand.role, own));
+            areas.push((cache_spec.role, own));
         }
         let needs = Needs {
             page_tokens: PAGE_TOKENS,
             window_pages: bundles[Role::Window as usize].len(),
-            lookback: demands.iter().map(|demand| demand.lookback).fold(1, usize::max),
+            lookback: cache_specs.iter().map(|cache_spec| cache_spec.lookback).fold(1, usize::max),
             state_pages: bundles[Role::State as usize].len(),
         };
         let page_words = bundles.iter().flatten().map(|page| page.own).max().unwrap_or(0);

@@ -5,7 +5,7 @@ use cpu_kernels::{Norm, RowOp, ShortConv};
 
 use super::block::{Operator, Share};
 use super::context::Context;
-use super::layout::Demand;
+use super::layout::CacheSpec;
 use super::loader::Loader;
 use super::ops::Linear;
 use crate::Result;
@@ -23,7 +23,7 @@ pub(super) fn load(
     loader: &mut Loader,
     layer: usize,
     spec: ShortConvSpec,
-) -> Result<(Share, Demand)> {
+) -> Result<(Share, CacheSpec)> {
     let checkpoint = loader.checkpoint;
     let (names, channels) = (&checkpoint.names.short_conv, checkpoint.spec.hidden_size);
     let at = |part| checkpoint.in_layer(layer, part);
@@ -38,8 +38,9 @@ pub(super) fn load(
     };
     let kernel = ShortConv { channels, weights, bias };
     let areas: Vec<_> = ShortConv::area_words(channels).collect();
-    let demand = Demand { role: Role::Window, lookback: spec.taps - 1, own: areas.len(), areas };
-    Ok((Share::Present(Box::new(Convolution { layer, input, kernel, out })), demand))
+    let cache_spec =
+        CacheSpec { role: Role::Window, lookback: spec.taps - 1, own: areas.len(), areas };
+    Ok((Share::Present(Box::new(Convolution { layer, input, kernel, out })), cache_spec))
 }
 
 impl Operator for Convolution {

@@ -1,6 +1,7 @@
 //! The kinds of grammar that a request may give, and their translation for llguidance.
 
 use llguidance::api::TopLevelGrammar;
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::{Error, Result};
@@ -8,7 +9,7 @@ use crate::{Error, Result};
 const MAX_GRAMMAR_BYTES: usize = 256 << 10;
 
 /// What the whole of an output must match.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Grammar {
     /// A JSON schema, as text.
     Json(String),

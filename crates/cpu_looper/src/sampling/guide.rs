@@ -24,6 +24,8 @@ const KEPT_GUIDES: usize = 8;
 // size holds any depth. Only the part that is used takes memory.
 const BASE_STACK_BYTES: usize = 2 << 20;
 const STACK_BYTES_PER_GRAMMAR_BYTE: usize = 2 << 10;
+/// The caller's own stack holds a grammar this short, which saves starting a thread.
+const SHALLOW_GRAMMAR_BYTES: usize = 128;
 
 /// Compiles grammars for one vocabulary, while the caller waits, so that the looper never waits.
 pub(crate) struct GuideCompiler {
@@ -63,7 +65,10 @@ impl GuideCompiler {
             matcher.compute_mask_or_eos().map_err(|error| error.to_string())?;
             Ok(Guide { matcher, scout: None, slow_masks: 0 })
         };
-        let on_own_stack = |size| {
+        let with_enough_stack = |size| {
+            if size <= SHALLOW_GRAMMAR_BYTES {
+                return compile();
+            }
             let stack = BASE_STACK_BYTES + size * STACK_BYTES_PER_GRAMMAR_BYTE;
             let builder = thread::Builder::new().name("scaffold-guide".into()).stack_size(stack);
             thread::scope(|scope| {
@@ -74,7 +79,7 @@ impl GuideCompiler {
         };
         grammar
             .checked_size()
-            .and_then(on_own_stack)
+            .and_then(with_enough_stack)
             .map_err(|cause| Error::Request(failure(cause)))
     }
 

@@ -1,5 +1,7 @@
 //! What a request asks for, and what it may ask for.
 
+use serde::{Deserialize, Serialize};
+
 use crate::api::require;
 use crate::{Grammar, Result, Thinking};
 
@@ -11,11 +13,11 @@ const MAX_STOP_BYTES: usize = 1024;
 /// How to generate. The default is greedy, until an end token or the end of the context.
 ///
 /// Logits are adjusted in this order: penalties, bias, grammar, temperature, top-k, top-p, min-p.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct SamplingParams {
     /// Zero only scores the prompt.
     pub max_tokens: Option<usize>,
-    /// Until this many tokens exist, end tokens are barred and stop strings pass.
+    /// Until this many tokens exist, end tokens are barred, and stop strings and lines pass.
     pub min_tokens: usize,
     /// Sampling is greedy if this is zero, or if it and the next three are all unset.
     pub temperature: Option<f64>,
@@ -35,6 +37,8 @@ pub struct SamplingParams {
     /// How many samples to draw.
     pub n: usize,
     pub stop: Vec<String>,
+    /// A regular expression. The first line of the reply that has a match ends the sample.
+    pub stop_line: Option<String>,
     pub stop_token_ids: Vec<u32>,
     /// Replaces the model's end tokens.
     pub end_id: Option<u32>,
@@ -48,7 +52,7 @@ pub struct SamplingParams {
     pub logits_from: Option<isize>,
     pub skip_special_tokens: bool,
     pub guided_decoding: Option<Grammar>,
-    /// How to tell the thinking from the reply, which the next two need.
+    /// How to tell the thinking from the reply, which steps report and the next two need.
     pub thinking: Option<Thinking>,
     /// Past this many tokens the thinking is closed, as soon as a grammar allows that.
     pub max_thinking_tokens: Option<usize>,
@@ -76,6 +80,7 @@ impl Default for SamplingParams {
             seed: None,
             n: 1,
             stop: Vec::new(),
+            stop_line: None,
             stop_token_ids: Vec::new(),
             end_id: None,
             ignore_eos: false,
@@ -95,12 +100,13 @@ impl Default for SamplingParams {
 }
 
 impl SamplingParams {
-    pub(super) fn is_greedy(&self) -> bool {
+    pub fn is_greedy(&self) -> bool {
         let unset = [self.temperature, self.top_p, self.min_p] == [None; 3] && self.top_k.is_none();
         unset || self.temperature == Some(0.0) || self.top_k == Some(1) || self.top_p == Some(0.0)
     }
 
-    pub(crate) fn validate(&self, vocab_size: usize) -> Result<()> {
+    /// Refuses what no model could take.
+    pub fn check_ranges(&self) -> Result<()> {
         // Far past any use, yet small enough that no logit overflows.
         const HUGE: f64 = 1e30;
         for (name, value, range, rule) in [
@@ -139,6 +145,8 @@ impl SamplingParams {
             let fits = stop.len() <= MAX_STOP_BYTES;
             require!(fits, Request, "stop holds a string of more than {MAX_STOP_BYTES} bytes");
         }
+        let fits = self.stop_line.as_ref().is_none_or(|pattern| pattern.len() <= MAX_STOP_BYTES);
+        require!(fits, Request, "stop_line has more than {MAX_STOP_BYTES} bytes");
         for &(token, bias) in &self.logit_bias {
             require!(
                 bias <= HUGE,
@@ -151,6 +159,11 @@ impl SamplingParams {
         let can_follow = self.thinking.is_some()
             || (self.max_thinking_tokens.is_none() && self.stop_in_thinking);
         require!(can_follow, Request, "max_thinking_tokens and stop_in_thinking need thinking");
+        Ok(())
+    }
+
+    pub(crate) fn validate(&self, vocab_size: usize) -> Result<()> {
+        self.check_ranges()?;
         let closings = self.thinking.iter().flat_map(|thinking| thinking.closings.concat());
         check_ids("the end of the thinking", closings, vocab_size)?;
         check_ids("resume", self.resume.iter().copied(), vocab_size)?;

@@ -88,7 +88,7 @@ impl Scheduler {
 
     /// Plans one step. Run it, then [`commit`](Self::commit) it before any other call.
     pub fn schedule(&mut self) -> Batch {
-        self.make_room_for_running();
+        self.reserve_for_running();
         let mut chunks = Vec::new();
         // Every running sequence gets one token first, so a long prompt never stalls a stream.
         let mut budget = self.limits.max_step_tokens - self.running.len();
@@ -148,7 +148,7 @@ impl Scheduler {
     }
 
     /// Gives each running sequence a slot for its next token, preempting if the pool is full.
-    fn make_room_for_running(&mut self) {
+    fn reserve_for_running(&mut self) {
         while !self.running.values_mut().all(|sequence| sequence.reserve(&mut self.pool, 1) == 1) {
             let (id, mut youngest) = self.running.pop_last().expect("a running sequence");
             youngest.stop(&mut self.pool, self.limits.reuse_prefixes);

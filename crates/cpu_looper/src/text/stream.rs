@@ -31,6 +31,10 @@ impl TextStream {
         (self.held.drain(..risky.unwrap_or(self.held.len())).collect(), None)
     }
 
+    pub fn held_bytes(&self) -> usize {
+        self.held.len()
+    }
+
     pub fn is_inside_character(&self) -> bool {
         !self.partial.is_empty()
     }

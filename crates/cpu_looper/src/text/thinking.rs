@@ -1,7 +1,9 @@
 //! Follows a sample through its thinking, byte by byte.
 
+use serde::{Deserialize, Serialize};
+
 /// How a model marks its thinking, which can only open a sample.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Thinking {
     pub start: String,
     pub end: String,
@@ -9,13 +11,15 @@ pub struct Thinking {
     pub header_end: Option<String>,
     /// Whether the prompt has left the thinking open.
     pub open: bool,
+    /// Whether the markers stay in the text where they are special tokens, and those are skipped.
+    pub keeps_markers: bool,
     /// Tokens that end the thinking for the model. The first that a grammar allows is used.
     pub closings: Vec<Vec<u32>>,
 }
 
 impl Thinking {
-    /// Whether a special token is part of a marker, and so has to stay in the text.
-    pub(crate) fn shows(&self, token: &[u8]) -> bool {
+    /// Whether a special token is part of a marker.
+    pub(crate) fn is_marker(&self, token: &[u8]) -> bool {
         let contains =
             |marker: &str| marker.as_bytes().windows(token.len()).any(|part| part == token);
         !token.is_empty() && (contains(&self.start) || contains(&self.end))
@@ -32,7 +36,12 @@ enum Phase {
     /// The white space between the thinking and the reply.
     Gap,
     Reply,
+    /// A message that calls a tool. Only its header names the tool, so that is part of the reply.
+    Call,
 }
+
+/// In a header, this comes before the name of the tool that is called.
+const RECIPIENT: &[u8] = b"to=";
 
 pub(crate) struct ThinkingTracker {
     phase: Phase,
@@ -49,6 +58,17 @@ impl ThinkingTracker {
     /// Whether the model is thinking, and is not just writing the end marker itself.
     pub fn can_be_closed(&self) -> bool {
         self.phase == Phase::Thinking && self.partial.len() < 2
+    }
+
+    /// Whether a sample that ended here would have no reply.
+    pub fn in_thinking(&self, thinking: &Thinking) -> bool {
+        let awaits_header = self.phase == Phase::Gap && thinking.header_end.is_some();
+        awaits_header || matches!(self.phase, Phase::Thinking | Phase::Header)
+    }
+
+    /// Whether the latest bytes are, or may turn out to be, of a message that calls a tool.
+    pub fn may_be_in_call(&self) -> bool {
+        matches!(self.phase, Phase::Header | Phase::Call)
     }
 
     /// Takes the next token's bytes, and says how many of them come before the reply.
@@ -74,6 +94,7 @@ impl ThinkingTracker {
                         self.partial.clear();
                     } else if !start.starts_with(&self.partial) {
                         self.phase = Phase::Reply;
+                        self.partial.clear();
                     }
                 }
                 Phase::Header => {
@@ -84,30 +105,44 @@ impl ThinkingTracker {
                         .as_ref()
                         .is_some_and(|end| self.partial.ends_with(end.as_bytes()))
                     {
-                        self.phase =
-                            if self.partial == start { Phase::Thinking } else { Phase::Reply };
+                        self.phase = match &self.partial {
+                            header if header == start => Phase::Thinking,
+                            header if header.windows(3).any(|w| w == RECIPIENT) => Phase::Call,
+                            _ => Phase::Reply,
+                        };
                         self.partial.clear();
                     }
                 }
                 Phase::Thinking => {
                     before_reply = index + 1;
-                    self.partial.push(byte);
-                    while !end.starts_with(&self.partial) {
-                        self.partial.remove(0);
-                    }
-                    if self.partial == end {
-                        self.phase = Phase::Gap;
-                        self.partial.clear();
-                    }
+                    self.await_end(end, byte);
                 }
                 Phase::Gap if byte.is_ascii_whitespace() => before_reply = index + 1,
-                Phase::Gap | Phase::Reply => {
-                    self.phase = Phase::Reply;
-                    break;
+                Phase::Gap => self.phase = Phase::Reply,
+                Phase::Reply | Phase::Call if thinking.header_end.is_none() => break,
+                // Of a row of messages, only the last is the reply.
+                Phase::Reply | Phase::Call => {
+                    if self.await_end(end, byte) {
+                        before_reply = index + 1;
+                    }
                 }
             }
         }
         before_reply
+    }
+
+    /// Whether `byte` completes the end marker.
+    fn await_end(&mut self, end: &[u8], byte: u8) -> bool {
+        self.partial.push(byte);
+        while !end.starts_with(&self.partial) {
+            self.partial.remove(0);
+        }
+        let has_ended = self.partial == end;
+        if has_ended {
+            self.phase = Phase::Gap;
+            self.partial.clear();
+        }
+        has_ended
     }
 }
 
@@ -124,7 +159,7 @@ mod tests {
             (false, "a <think>b</think>", "a <think>b</think>"),
         ] {
             let (start, end) = ("<think>".into(), "</think>".into());
-            let thinking = Thinking { start, end, header_end: None, open, closings: Vec::new() };
+            let thinking = Thinking { start, end, open, ..Thinking::default() };
             for size in 1..text.len() {
                 let (mut tracker, mut reply_start) = (ThinkingTracker::new(&thinking), 0);
                 for (index, piece) in text.as_bytes().chunks(size).enumerate() {
@@ -141,7 +176,7 @@ mod tests {
     #[test]
     fn headers_and_a_second_thought_come_before_the_reply() {
         let (start, end, header_end) = ("[think:".into(), "]".into(), Some(":".into()));
-        let thinking = Thinking { start, end, header_end, open: false, closings: Vec::new() };
+        let thinking = Thinking { start, end, header_end, ..Thinking::default() };
         let mut tracker = ThinkingTracker::new(&thinking);
         let tokens =
             ["[", "think", ":", "a", "]", "[", "think", ":", "b", "]", "[", "final", ":", "c"];

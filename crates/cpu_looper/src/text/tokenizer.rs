@@ -6,7 +6,7 @@ use std::ops::Range;
 use tokenizers::{Decoder, DecoderWrapper};
 
 use crate::api::require;
-use crate::host::room_for;
+use crate::host::check_memory_for;
 use crate::{Error, Result};
 
 /// Far above any real vocabulary. Ids index a table, so a stray huge one must not size it.
@@ -97,7 +97,7 @@ impl Tokenizer {
 }
 
 fn encoding(text: &str, encode: impl FnOnce() -> tokenizers::Result<Vec<u32>>) -> Result<Vec<u32>> {
-    room_for(text.len().saturating_mul(ENCODING_OVERHEAD))
+    check_memory_for(text.len().saturating_mul(ENCODING_OVERHEAD))
         .map_err(|lack| Error::Request(format!("encoding {} bytes of text {lack}", text.len())))?;
     encode().map_err(|error| Error::Request(format!("cannot encode the text: {error}")))
 }

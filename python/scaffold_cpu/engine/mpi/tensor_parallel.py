@@ -8,19 +8,20 @@ import socket
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+from dataclasses import replace
+from typing import TYPE_CHECKING, NamedTuple, NoReturn, cast
 
 from scaffold_cpu import _native
 from scaffold_cpu._native import EngineError, ModelLoadError, RequestError
-from scaffold_cpu.engine.peers import share_of_cores
-from scaffold_cpu.engine.protocol import Engine, Started
-from scaffold_cpu.engine.source import ModelFiles, ModelSource, absolute_options
-from scaffold_cpu.engine.store.attach import load_with_store
-from scaffold_cpu.engine.store.database import Database
-from scaffold_cpu.records.checks import require_positive
+from scaffold_cpu.records import require_positive
+
+from ..identity import LoadedModel, load_model
+from ..options import EngineOptions, ModelFiles
+from ..peers import share_of_cores
+from ..protocol import Engine
 
 if TYPE_CHECKING:
-    from scaffold_cpu.engine.mpi.world import World
+    from .world import World
 
 _log = logging.getLogger("scaffold_cpu")
 
@@ -30,7 +31,7 @@ _SIZE_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE")
 _engines: list[Engine] = []
 
 
-class Seat(NamedTuple):
+class RankPlace(NamedTuple):
     """Where a rank runs."""
 
     host: str
@@ -38,42 +39,40 @@ class Seat(NamedTuple):
     cores: int
 
 
-def start(
-    size: int, source: ModelSource, options: dict[str, Any], store: Database | None = None
-) -> Started:
+def start_ranks(options: EngineOptions) -> LoadedModel:
     """Return on rank 0. The others serve its engine, and then raise `SystemExit`."""
-    require_positive(tensor_parallel_size=size)
-    _require_world_of(size)
-    if size == 1:
-        return load_with_store(source.locate(options), options, store)
+    require_positive(tensor_parallel_size=options.tensor_parallel_size)
+    _require_world_of(options.tensor_parallel_size or 1)
+    if options.tensor_parallel_size == 1:
+        return load_model(options.locate(), options)
     if any(map(_is_running, _engines)):
         raise RequestError("the other ranks serve a model already, and a job can split only one")
 
-    from scaffold_cpu.engine.mpi.world import join_world
+    from .world import join_world
 
     world = join_world()
-    source, options = _agree_on_arguments(world, source, options)
+    options = _agree_on_options(world, options)
     # Each rank rounds its share of a sum in the way of its own CPU.
-    isas = world.gather_objects(_native.machine_info()[0], promptly=True)
+    isas = {"isa": "+".join(world.gather_objects(_native.machine_info()[0], promptly=True))}
     if world.rank != 0:
-        _follow(world, source, options)
-    files = _locate_everywhere(world, source, options)
+        _follow(world, options)
+    files = _locate_everywhere(world, options)
     with _failing_together(world):
-        started = load_with_store(files, options, store, ranks=size, isa="+".join(isas))
-    _engines[:] = [started.engine]
-    return started
+        loaded = load_model(files, options, communicator=world)
+    _engines[:] = [loaded.engine]
+    return loaded._replace(identities=[each and each | isas for each in loaded.identities])
 
 
-def threads_of_each(seats: list[Seat]) -> list[int]:
+def threads_of_each(places: list[RankPlace]) -> list[int]:
     """Ranks divide the cores that they share. One that the launcher bound keeps its own."""
     threads = []
-    for rank, seat in enumerate(seats):
+    for rank, place in enumerate(places):
         sharers = [
             peer
-            for peer, other in enumerate(seats)
-            if other.host == seat.host and other.allowed_cpus & seat.allowed_cpus
+            for peer, other in enumerate(places)
+            if other.host == place.host and other.allowed_cpus & place.allowed_cpus
         ]
-        threads.append(share_of_cores(seat.cores, len(sharers), sharers.index(rank)))
+        threads.append(share_of_cores(place.cores, len(sharers), sharers.index(rank)))
     return threads
 
 
@@ -83,7 +82,7 @@ def _require_world_of(size: int) -> None:
         actual = next((int(os.environ[name]) for name in _SIZE_VARIABLES if name in os.environ), 1)
     else:
         try:
-            from scaffold_cpu.engine.mpi.world import world_size
+            from .world import world_size
         except (ImportError, RuntimeError) as error:  # The second, if mpi4py finds no library.
             raise ImportError(
                 f'tensor_parallel_size needs the mpi extra: pip install ".[mpi]" ({error})'
@@ -104,33 +103,30 @@ def _is_running(engine: Engine) -> bool:
     return True
 
 
-def _agree_on_arguments(
-    world: "World", source: ModelSource, options: dict[str, Any]
-) -> tuple[ModelSource, dict[str, Any]]:
-    """Rank 0's model and options, with this rank's communicator and threads."""
+def _agree_on_options(world: "World", options: EngineOptions) -> EngineOptions:
+    """Rank 0's, with this rank's threads."""
     affinity = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else {0}
-    seat = Seat(socket.gethostname(), frozenset(affinity), _native.machine_info()[1])
+    place = RankPlace(socket.gethostname(), frozenset(affinity), _native.machine_info()[1])
     try:
-        offer = (seat, source.absolute(), absolute_options(options))
-        offers = world.gather_objects(offer, promptly=True)
+        offers = world.gather_objects((place, options.absolute()), promptly=True)
     except (pickle.PicklingError, TypeError, AttributeError) as error:
         raise RequestError(f"the options cannot be sent to other ranks: {error}") from error
     except EngineError as error:
         raise EngineError(f"{error}. Ranks exit when the first split model shuts down") from None
-    _, source, options = offers[0]
-    seats = [seat for seat, _, _ in offers]
-    threads = threads_of_each(seats)
-    if options.get("num_threads") is not None:
-        threads = [options["num_threads"]] * world.size
+    places = [place for place, _ in offers]
+    options = cast(EngineOptions, offers[0][1])
+    threads = threads_of_each(places)
+    if options.num_threads is not None:
+        threads = [options.num_threads] * world.size
     if world.rank == 0:
-        for rank, seat in enumerate(seats):
-            _log.info("rank %d runs on %s with num_threads=%s", rank, seat.host, threads[rank])
-    return source, options | {"num_threads": threads[world.rank], "communicator": world}
+        for rank, place in enumerate(places):
+            _log.info("rank %d runs on %s with num_threads=%s", rank, place.host, threads[rank])
+    return replace(options, num_threads=threads[world.rank])
 
 
-def _locate_everywhere(world: "World", source: ModelSource, options: dict[str, Any]) -> ModelFiles:
+def _locate_everywhere(world: "World", options: EngineOptions) -> ModelFiles:
     try:
-        files = source.locate(options)
+        files = options.locate()
     except Exception as error:
         _raise_first(world.gather_objects(error))
         raise
@@ -156,14 +152,14 @@ def _raise_first(errors: list[Exception | None]) -> None:
             raise error if rank == 0 else kind(f"on rank {rank}: {error}") from None
 
 
-def _follow(world: "World", source: ModelSource, options: dict[str, Any]) -> NoReturn:
-    from scaffold_cpu.engine.mpi.watchdog import abort_job
+def _follow(world: "World", options: EngineOptions) -> NoReturn:
+    from .world import abort_job
 
     try:
         with _ignoring_ctrl_c():
-            files = _locate_everywhere(world, source, options)
+            files = _locate_everywhere(world, options)
             with _failing_together(world):
-                _native.serve_rank(str(files.weights.path), options)
+                _native.serve_rank(str(files.weights.path), options.for_native(communicator=world))
     except (ModelLoadError, RequestError):
         pass  # Rank 0 raises it, and its script decides what that means for the job.
     except Exception as error:

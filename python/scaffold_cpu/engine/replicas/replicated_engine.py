@@ -1,33 +1,35 @@
 """Several replicas behind the interface of one engine."""
 
 import atexit
-import itertools
 import logging
 import os
 import threading
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
-from scaffold_cpu import _native
-from scaffold_cpu._native import EngineError
-from scaffold_cpu.engine.protocol import EngineRequest
-from scaffold_cpu.engine.replicas.prefix_router import PrefixRouter
-from scaffold_cpu.engine.replicas.replay import ReplayableRequest
-from scaffold_cpu.engine.replicas.replica import Reply
-from scaffold_cpu.engine.source import ModelSource
+from scaffold_cpu._native import EngineError, Request, RequestError
+from scaffold_cpu.records import EngineStats, GenerationStep, ModelInfo, require_positive
+
+from ..identity import LoadedModel
+from ..options import EngineOptions
+from ..protocol import Outbox
+from .prefix_router import PrefixRouter
+from .replica import ReplayableRequest
 
 if TYPE_CHECKING:
-    from scaffold_cpu.engine.replicas.ray_actors import Actor
+    from .ray_actors import Actor
 
 _log = logging.getLogger("scaffold_cpu")
 
 _JOIN_SECONDS = 5.0
-# For each replica. Whatever ends one that often, such as a lack of memory, will do so again.
+# A replica that dies this often, from a lack of memory for example, would die again.
 MAX_RESTARTS = 3
 # The statistics that describe the present, of which a lost replica has none.
-_GAUGES = ("running", "waiting", "kv_pages_in_use", "kv_pages_total", "num_threads")
+_NO_GAUGES: dict[str, Any] = dict.fromkeys(
+    ("running", "waiting", "kv_pages_in_use", "kv_pages_total", "num_threads"), 0
+)
 
 
 @dataclass
@@ -36,18 +38,18 @@ class Link:
 
     index: int
     actor: "Actor"
-    stats: "_native.Stats"
+    stats: EngineStats
     alive: bool = True
     restarts: int = 0
     is_given_up: bool = False
-    earlier_totals: dict[str, int] = field(default_factory=dict)
+    earlier: EngineStats | None = None
     """What its lost processes had counted."""
     requests: dict[int, ReplayableRequest] = field(default_factory=dict)
     unsent: dict[int, bytes] = field(default_factory=dict)
     unsent_cancels: set[int] = field(default_factory=set)
 
-    def report(self, stats: "_native.Stats") -> None:
-        self.stats = stats | {name: stats[name] + n for name, n in self.earlier_totals.items()}
+    def report(self, stats: EngineStats) -> None:
+        self.stats = stats if self.earlier is None else _sum([stats, self.earlier])
 
 
 class ReplicatedEngine:
@@ -57,33 +59,21 @@ class ReplicatedEngine:
     replica's refusal of a request arrives as an error step.
     """
 
-    def __init__(
-        self,
-        count: int,
-        address: str | None,
-        source: ModelSource,
-        options: dict[str, Any],
-        *,
-        identify: bool = False,
-    ) -> None:
-        """With `identify`, each replica also reports its `engine_identity`."""
+    def __init__(self, count: int, options: EngineOptions) -> None:
         try:
-            from scaffold_cpu.engine.replicas.ray_actors import running_actors
+            from .ray_actors import running_actors
         except ImportError as error:
             raise ImportError(
                 f'replicas need the ray extra: pip install ".[ray]" ({error})'
             ) from error
         self._pid = os.getpid()
         self._cleanup = ExitStack()
-        actors = self._cleanup.enter_context(
-            running_actors(count, address, source, options, identify)
-        )
+        actors = self._cleanup.enter_context(running_actors(count, options))
         self.links = [Link(index, actor, actor.loaded.stats) for index, actor in enumerate(actors)]
-        caches = options.get("enable_prefix_caching") is not False
-        pages = [link.stats["kv_pages_total"] if caches else 0 for link in self.links]
-        self._router = PrefixRouter(self.model_info()["kv_page_tokens"], pages)
-        self._request_ids = itertools.count()
-        self._steps: list[_native.Step] = []
+        caches = options.enable_prefix_caching is not False
+        pages = [link.stats.kv_pages_total if caches else 0 for link in self.links]
+        self._router = PrefixRouter(self.model_info().kv_page_tokens, pages)
+        self._outbox = Outbox()
         self._stopped: str | None = None
         self._changed = threading.Condition()
         self._threads = [
@@ -97,25 +87,24 @@ class ReplicatedEngine:
         # Registered after Ray's own handler, so that it runs while Ray is still up.
         atexit.register(self.shutdown)
 
-    def model_info(self) -> "_native.ModelInfo":
-        return self.links[0].actor.loaded.model_info
+    def model_info(self) -> ModelInfo:
+        """That of the replica with the smallest cache."""
+        infos = (link.actor.loaded.model_info for link in self.links)
+        return min(infos, key=lambda info: info.kv_tokens)
 
-    def submit(self, requests: Sequence[EngineRequest]) -> list[int]:
-        accepted = [ReplayableRequest(next(self._request_ids), *request) for request in requests]
+    def submit(self, requests: Sequence[Request]) -> None:
+        accepted = list(map(ReplayableRequest, requests))
         with self._changed:
             self._raise_if_stopped()
             for request in accepted:
                 self._assign(request)
             self._changed.notify_all()
-        return [request.id for request in accepted]
 
-    def pull_tokens(self, timeout: float | None) -> "list[_native.Step]":
-        with self._changed:
-            self._changed.wait_for(lambda: self._steps or self._stopped, timeout)
-            if not self._steps:
-                self._raise_if_stopped()
-            steps, self._steps = self._steps, []
-            return steps
+    def want(self, request_id: int, steps: float) -> None:
+        """Replicas compute every request without waiting to be asked."""
+
+    def pull_tokens(self, timeout: float | None) -> list[GenerationStep]:
+        return self._outbox.take(timeout)
 
     def cancel(self, request_id: int) -> None:
         with self._changed:
@@ -125,20 +114,16 @@ class ReplicatedEngine:
                 if link.alive:
                     link.requests[request_id].cancelled = True
                     link.unsent_cancels.add(request_id)
-                else:  # Its caller must not have to wait for the restart.
+                else:  # The replica is restarting, and a cancel must not wait for that.
                     del link.unsent[request_id]
-                    self._steps += link.requests.pop(request_id).end(None)
-                    self._changed.notify_all()
+                    self._outbox.put(link.requests.pop(request_id).end())
 
-    def stats(self) -> "_native.Stats":
-        """The sum over the replicas."""
+    def stats(self) -> EngineStats:
         with self._changed:
             self._raise_if_stopped()
-            each = [link.stats for link in self.links]
-            total = {name: sum(s[name] for s in each) for name in each[0] if name != "isa"}
-            total["waiting"] += sum(len(link.unsent) for link in self.links)
-        isa = "+".join(sorted({stats["isa"] for stats in each}))
-        return {**total, "isa": isa}
+            total = _sum([link.stats for link in self.links])
+            unsent = sum(len(link.unsent) for link in self.links)
+        return replace(total, waiting=total.waiting + unsent)
 
     def shutdown(self) -> None:
         if os.getpid() != self._pid:  # A forked child's exit must not kill its parent's replicas.
@@ -168,7 +153,7 @@ class ReplicatedEngine:
         link = self.links[self._router.choose(request.prompt, loads)]
         self._router.remember(link.index, request.prompt)
         link.requests[request.id] = request
-        link.unsent[request.id] = request.pickled
+        link.unsent[request.id] = request.data
 
     def _hopeful_links(self) -> list[Link]:
         return [link for link in self.links if not link.is_given_up]
@@ -192,7 +177,7 @@ class ReplicatedEngine:
                 return
             requests, link.unsent = link.unsent, {}
             cancels, link.unsent_cancels = link.unsent_cancels, set()
-        self._deliver(link, link.actor.exchange(requests, cancels))
+        self._deliver(link, *link.actor.exchange(list(requests.values()), cancels))
 
     def _restart(self, link: Link) -> None:
         link.restarts += 1
@@ -205,34 +190,32 @@ class ReplicatedEngine:
                     self._move_requests(other)
         _log.info("replica %d runs again, as process %d", link.index, link.actor.loaded.pid)
 
-    def _deliver(self, link: Link, reply: Reply) -> None:
+    def _deliver(self, link: Link, steps: list[GenerationStep], stats: EngineStats) -> None:
         with self._changed:
             if self._stopped:
                 return
-            link.report(reply.stats)
-            for request_id, cause in reply.refusals.items():
-                self._steps.append(link.requests.pop(request_id).refuse(cause))
-            for sent in reply.steps:
-                request = link.requests.get(sent["request_id"])
+            link.report(stats)
+            admitted = []
+            for sent in steps:
+                request = link.requests.get(sent.request_id)
                 if request is None or (step := request.admit(sent)) is None:
                     continue
-                self._steps.append(step)
-                if step["is_final"]:
+                admitted.append(step)
+                if step.is_final:
                     # A search will extend this text, which only this replica has cached.
-                    self._router.remember(link.index, request.tokens_of(step["index"]))
+                    self._router.remember(link.index, request.tokens_of(step.index))
                 if request.finished:
                     del link.requests[request.id]
-                    if not sent["is_final"]:  # The replay went astray, and is still running.
+                    if not sent.is_final:  # The replay went astray, and is still running.
                         link.unsent_cancels.add(request.id)
-            self._changed.notify_all()
+            self._outbox.put(admitted)
 
     def _lose(self, link: Link, cause: str) -> None:
         with self._changed:
             if self._stopped:
                 return
             link.alive, link.is_given_up = False, link.restarts == MAX_RESTARTS
-            link.stats = link.stats | dict.fromkeys(_GAUGES, 0)
-            link.earlier_totals = {name: n for name, n in link.stats.items() if name != "isa"}
+            link.stats = link.earlier = replace(link.stats, **_NO_GAUGES)
             self._router.forget(link.index)
             if not self._hopeful_links():
                 self._stop(
@@ -250,7 +233,7 @@ class ReplicatedEngine:
         link.unsent_cancels = set()
         for request in requests.values():
             if request.cancelled:
-                self._steps += request.end(None)
+                self._outbox.put(request.end())
             else:
                 request.restart()
                 self._assign(request)
@@ -261,5 +244,27 @@ class ReplicatedEngine:
         for link in self.links:
             requests, link.requests = link.requests, {}
             for request in requests.values():
-                self._steps += request.end(cause)
+                self._outbox.put(request.end(EngineError(cause)))
+        self._outbox.close(self._stopped)
         self._changed.notify_all()
+
+
+def start_replicas(options: EngineOptions) -> LoadedModel:
+    address = options.ray_address
+    require_positive(replicas=options.replicas)
+    if address is not None and not (isinstance(address, str) and address):
+        raise RequestError(f"address must be text such as 'host:6379', not {address!r}")
+    if options.tensor_parallel_size not in (None, 1):
+        raise RequestError("a replica is one process, so tensor_parallel_size cannot apply")
+    # First, so that a mistake costs no wait for Ray.
+    tokenizer = options.load_tokenizer()
+    engine = ReplicatedEngine(options.replicas or 1, options)
+    identities = [link.actor.loaded.identity for link in engine.links]
+    return LoadedModel(engine, tokenizer, options, identities)
+
+
+def _sum(parts: list[EngineStats]) -> EngineStats:
+    counts = {
+        name: sum(getattr(p, name) for p in parts) for name in vars(parts[0]) if name != "isa"
+    }
+    return EngineStats(**counts, isa="+".join(sorted({part.isa for part in parts})))

@@ -11,7 +11,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from scaffold_cpu._native import RequestError
-from scaffold_cpu.engine.store.record import Record, decode, encode
+
+from .record import SampleRecord
 
 _log = logging.getLogger("scaffold_cpu")
 
@@ -20,9 +21,9 @@ FORMAT_VERSION = 1
 _APPLICATION_ID = int.from_bytes(b"scpu", "big")
 _DEFAULT_LIMIT = 1 << 30
 _LEAST_LIMIT = 1 << 16
-# So that one request for context logits cannot push out everything else.
+# One record may take this share of the store, so that context logits cannot flush it.
 _LARGEST_SHARE = 1 / 16
-_PATIENCE_SECONDS = 2.0
+_BUSY_SECONDS = 2.0
 _SMALLEST_DATABASE_BYTES = 512
 # A new row gets the highest id, so the lowest is the oldest.
 _SCHEMA = """CREATE TABLE samples (
@@ -51,8 +52,8 @@ class Database:
         self._lock = threading.Lock()
         self._connection: sqlite3.Connection | None = None
         self._closed = self._warned = False
-        # Once a lock has outlasted our patience, nothing waits for it until a write succeeds.
-        self._patient = True
+        # Once a lock has outlasted the timeout, nothing waits for it until a write succeeds.
+        self._waits_for_locks = True
 
     def warn(self, cause: object) -> None:
         if not self._warned:
@@ -60,26 +61,38 @@ class Database:
             message = "sample store %s: %s. Results are unaffected, but may be computed again"
             _log.warning(message, self._path, cause)
 
-    def open(self) -> None:
+    def open(self, build: str) -> None:
+        """Samples hold for one `build` of the engine. If this one is new to the file, say so."""
         with self._forgiving():
-            self._connected()
+            if (connection := self._connected()) is None or self._warned:
+                return
+            connection.execute("CREATE TABLE IF NOT EXISTS builds (digest TEXT PRIMARY KEY)")
+            if connection.execute("SELECT 1 FROM builds WHERE digest = ?", [build]).fetchall():
+                return
+            # Counted first, since another process of this build may be about to add its own.
+            old = connection.execute("SELECT count(*) FROM samples").fetchall()[0][0]
+            if (
+                connection.execute("INSERT OR IGNORE INTO builds VALUES (?)", [build]).rowcount
+                and old
+            ):
+                self.warn(f"its {old} samples are of another release, and are kept but not used")
 
-    def read(self, key: bytes) -> Record | None:
+    def read(self, key: bytes) -> SampleRecord | None:
         with self._forgiving():
             if (connection := self._connected()) and (row := self._sound_row(connection, key)):
-                return decode(row[1])
+                return SampleRecord.decode(row[1])
         return None
 
-    def write(self, records: Mapping[bytes, Record]) -> None:
+    def write(self, records: Mapping[bytes, SampleRecord]) -> None:
         """Once this returns, killing the process does not lose them."""
         with self._forgiving():
             if (connection := self._connected()) is None:
                 return
             largest = self._limit * _LARGEST_SHARE
             rows = [
-                (key, record.progress, encode(record))
+                (key, record.progress, record.encode())
                 for key, record in records.items()
-                if not record.report or len(record.report.context_logits or b"") <= largest
+                if record.logit_bytes <= largest
             ]
             with _transaction(connection):
                 for key, progress, data in rows:
@@ -89,7 +102,7 @@ class Database:
                         row = (key, progress, _checksum(key, progress, data), data)
                         connection.execute("REPLACE INTO samples VALUES (NULL, ?, ?, ?, ?)", row)
                 self._trim(connection)
-            self._set_patient(True)
+            self._set_waiting(True)
 
     def close(self) -> None:
         with self._forgiving():
@@ -106,13 +119,13 @@ class Database:
                 self._closed |= isinstance(error, _Unusable)
                 hint = " (delete the file to start afresh)" if "malformed" in str(error) else ""
                 self.warn(f"{error}{hint}")
-                self._set_patient(False)
+                self._set_waiting(False)
 
-    def _set_patient(self, patient: bool) -> None:
-        if patient != self._patient and self._connection is not None:
-            milliseconds = int(patient * _PATIENCE_SECONDS * 1000)
+    def _set_waiting(self, waits: bool) -> None:
+        if waits != self._waits_for_locks and self._connection is not None:
+            milliseconds = int(waits * _BUSY_SECONDS * 1000)
             self._connection.execute(f"PRAGMA busy_timeout = {milliseconds}")
-        self._patient = patient
+        self._waits_for_locks = waits
 
     def _sound_row(self, connection: sqlite3.Connection, key: bytes) -> tuple[int, bytes] | None:
         query = "SELECT progress, checksum, record FROM samples WHERE key = ?"
@@ -143,15 +156,15 @@ class Database:
             raise _Unusable("it is not a sample store, so it is left alone")
         elif not (os.access(path, os.W_OK) and os.access(path.parent, os.W_OK)):
             self.warn("it is read-only")
-            # Without a log, SQLite would have to create one merely to read.
+            # With no write-ahead log there, `ro` would need to create one.
             return self._open("mode=ro" if os.path.exists(f"{path}-wal") else "immutable=1")
         return self._open("mode=rwc")
 
     def _open(self, mode: str) -> sqlite3.Connection:
-        patience = self._patient * _PATIENCE_SECONDS
+        timeout = self._waits_for_locks * _BUSY_SECONDS
         connection = sqlite3.connect(
             f"{self._path.as_uri()}?{mode}",
-            timeout=patience,
+            timeout=timeout,
             isolation_level=None,
             check_same_thread=False,
             uri=True,
@@ -160,7 +173,7 @@ class Database:
             _create_if_empty(connection)
             _require_our_format(connection)
             if mode == "mode=rwc":
-                _log_ahead(connection, patience, self._limit)
+                _log_ahead(connection, timeout, self._limit)
         except BaseException:
             connection.close()
             raise
@@ -207,9 +220,9 @@ def _require_our_format(connection: sqlite3.Connection) -> None:
         raise _Unusable(f"its format is version {version}, and this release reads {FORMAT_VERSION}")
 
 
-def _log_ahead(connection: sqlite3.Connection, patience: float, limit: int) -> None:
+def _log_ahead(connection: sqlite3.Connection, timeout: float, limit: int) -> None:
     """With a write-ahead log, readers never wait, and a commit does not wait for the disk."""
-    deadline = time.monotonic() + patience
+    deadline = time.monotonic() + timeout
     while True:
         try:
             connection.execute("PRAGMA journal_mode = WAL").fetchall()

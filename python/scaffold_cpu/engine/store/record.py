@@ -1,103 +1,167 @@
-"""What is known of one sample, and its stored form."""
+"""What the store keeps of one sample, in which form, and under which key."""
 
+import hashlib
 import itertools
 import json
 import struct
+import sys
 import zlib
 from array import array
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-Scores = list[tuple[int, float, int]]
-Token = tuple[Any, Any, Scores | None, str]
-"""A step's `token_id`, `log_prob`, `top_logprobs` and `text`."""
+import numpy as np
+from numpy.typing import NDArray
 
-NO_TOKEN: Token = (None, None, None, "")
+from scaffold_cpu._native import Request
+from scaffold_cpu.records import GenerationStep, Logprob, ModelInfo
 
+CACHE_FULL = "kv_cache_full"
 _SECTIONS = struct.Struct("<8Q")
+_NO_REPORT = {"prompt_logprobs": None, "return_context_logits": None, "logits_from": None}
 
 
-class Ending(NamedTuple):
-    """A final step. Its text includes whatever had been held back."""
+class PromptReport(NamedTuple):
+    """What a request's first step says of its prompt."""
 
-    token: Token
-    finish_reason: str
-    stop_reason: str | int | None = None
-    error: str | None = None
-    error_kind: str | None = None
-
-
-class Report(NamedTuple):
-    """What a first step says of the prompt."""
-
-    cached_tokens: int
-    prompt_logprobs: list[Scores] | None
-    context_logits: bytes | None
+    cached_tokens: int | None = None
+    prompt_logprobs: list[dict[int, Logprob]] | None = None
+    context_logits: NDArray[np.float32] | None = None
 
 
 @dataclass
-class Record:
-    report: Report | None = None
-    tokens: list[Token] = field(default_factory=list)
-    """The steps that did not end the sample, and so are the same under any token limit."""
-    ending: Ending | None = None
+class SampleRecord:
+    """What is known of one sample. Its steps get their request and index as they are replayed."""
+
+    report: PromptReport | None = None
+    steps: list[GenerationStep] = field(default_factory=list)
+    """Those that did not end the sample, and so are the same under any token limit."""
+    ending: GenerationStep | None = None
     """The step after those. One that met a token limit holds for that limit only."""
 
     @property
     def progress(self) -> int:
         """Of two records of one sample, the one that knows more has the greater."""
         ending = 0 if self.ending is None else 2 if self.ending.finish_reason == "stop" else 1
-        return (self.report is not None) + 3 * len(self.tokens) + ending
+        return (self.report is not None) + 3 * len(self.steps) + ending
+
+    @property
+    def logit_bytes(self) -> int:
+        logits = self.report.context_logits if self.report else None
+        return 0 if logits is None else logits.nbytes
+
+    def encode(self) -> bytes:
+        """Columns of 32-bit numbers, which is what the engine computes, after a JSON header."""
+        report, ending = self.report, self.ending
+        steps = self.steps if ending is None else [*self.steps, ending]
+        tokens = [step for step in steps if step.token_id is not None]
+        tops = [step.top_logprobs for step in tokens if step.top_logprobs is not None]
+        cached, prompt, logits = report or PromptReport()
+        header = {
+            "texts": [step.text for step in steps],
+            "thinking": [(step.thinking, step.in_thinking) for step in steps],
+            "ending": ending and [ending.finish_reason, ending.stop_reason],
+            "report": report and [cached, prompt is not None, logits is not None and logits.shape],
+            "tops": len(tops),
+        }
+        rows = tops + (prompt or [])
+        scores = [(token, *score) for row in rows for token, score in row.items()]
+        sections = [
+            json.dumps(header, ensure_ascii=False, separators=(",", ":")).encode(),
+            array("I", [step.token_id or 0 for step in tokens]).tobytes(),
+            array("f", [step.log_prob or 0.0 for step in tokens]).tobytes(),
+            array("I", map(len, rows)).tobytes(),
+            *(array(kind, [s[at] for s in scores]).tobytes() for at, kind in enumerate("IfI")),
+            b"" if logits is None else logits.tobytes(),
+        ]
+        return zlib.compress(b"".join([_SECTIONS.pack(*map(len, sections)), *sections]), 1)
+
+    @classmethod
+    def decode(cls, data: bytes) -> "SampleRecord":
+        data = zlib.decompress(data)
+        bounds = itertools.accumulate(_SECTIONS.unpack_from(data), initial=_SECTIONS.size)
+        text, ids, logprobs, *columns, logits = (data[a:b] for a, b in itertools.pairwise(bounds))
+        header, (lengths, tokens, values, ranks) = json.loads(text), map(array, "IIfI", columns)
+        scores = zip(tokens, map(Logprob, values, ranks), strict=True)
+        rows = [dict(itertools.islice(scores, length)) for length in lengths]
+        tops, prompt = rows[: header["tops"]], rows[header["tops"] :]
+        record = cls()
+        for token, logprob, top, piece, (thinking, in_thinking) in itertools.zip_longest(
+            array("I", ids), array("f", logprobs), tops, header["texts"], header["thinking"]
+        ):
+            drawn: dict[str, Any] = {"token_id": token, "log_prob": logprob, "top_logprobs": top}
+            written = {"text": piece, "thinking": thinking, "in_thinking": in_thinking}
+            record.steps.append(GenerationStep(request_id=0, index=0, **drawn, **written))
+        if header["ending"]:
+            last, (reason, stop) = record.steps.pop(), header["ending"]
+            record.ending = replace(last, is_final=True, finish_reason=reason, stop_reason=stop)
+        if header["report"]:
+            cached, has_prompt, shape = header["report"]
+            matrix = np.frombuffer(logits, np.float32).reshape(shape) if shape else None
+            record.report = PromptReport(cached, prompt if has_prompt else None, matrix)
+        return record
+
+    def token_ids(self, length: int | None = None) -> list[int | None]:
+        return [step.token_id for step in self.steps[:length]]
 
 
-def encode(record: Record) -> bytes:
-    """Columns of 32-bit numbers, which is what the engine computes, after a JSON header."""
-    report, ending = record.report, record.ending
-    steps = record.tokens if ending is None else [*record.tokens, ending.token]
-    tokens = [step for step in steps if step[0] is not None]
-    tops = [top for _, _, top, _ in tokens if top is not None]
-    prompt, logits = (None, None) if report is None else report[1:]
-    header = {
-        "texts": [text for _, _, _, text in steps],
-        "ending": ending and [ending.finish_reason, ending.stop_reason],
-        "report": report and [report.cached_tokens, prompt is not None, logits is not None],
-        "tops": len(tops),
-    }
-    sections = [
-        json.dumps(header, ensure_ascii=False, separators=(",", ":")).encode(),
-        array("I", [token[0] for token in tokens]).tobytes(),
-        array("f", [token[1] for token in tokens]).tobytes(),
-        *_columns(tops + (prompt or [])),
-        logits or b"",
-    ]
-    return zlib.compress(b"".join([_SECTIONS.pack(*map(len, sections)), *sections]), 1)
+@dataclass(frozen=True)
+class RepeatableRequest:
+    """A request that is seeded or greedy, and so has keys under which its samples are stored."""
 
+    request: Request
+    keys: list[bytes]
+    """One for each sample. Greedy samples are all the same one."""
+    budget: int
+    """The most tokens that a sample can have."""
+    fills_cache: bool
+    """Whether it is the KV cache that sets the budget."""
 
-def decode(data: bytes) -> Record:
-    data = zlib.decompress(data)
-    bounds = itertools.accumulate(_SECTIONS.unpack_from(data), initial=_SECTIONS.size)
-    text, ids, logprobs, *columns, logits = (data[a:b] for a, b in itertools.pairwise(bounds))
-    header, scores = json.loads(text), _rows(*columns)
-    tops, prompt = scores[: header["tops"]], scores[header["tops"] :]
-    steps = itertools.zip_longest(array("I", ids), array("f", logprobs), tops, header["texts"])
-    record = Record(tokens=list(steps))
-    if header["ending"]:
-        record.ending = Ending(record.tokens.pop(), *header["ending"])
-    if header["report"]:
-        cached, has_prompt, has_logits = header["report"]
-        record.report = Report(
-            cached, prompt if has_prompt else None, logits if has_logits else None
+    @classmethod
+    def of(cls, request: Request, engine: bytes, info: ModelInfo) -> "RepeatableRequest | None":
+        """None if it is not repeatable, or if the engine might refuse it.
+
+        The engine has accepted whatever has a stored key, so only what a key leaves out needs
+        checking: the token limit, `n` and the size of the cache.
+        """
+        is_scorer, prompt = info.num_labels is not None, request.prompt_tokens
+        wanted = (
+            0 if is_scorer else sys.maxsize if request.max_tokens is None else request.max_tokens
         )
-    return record
+        fits = prompt + min(wanted, 1) <= min(info.max_seq_len, info.kv_tokens)
+        if not fits or request.seed is None and not request.is_greedy:
+            return None
+        if is_scorer and request.n > 1:
+            return None
+        keyed = request if is_scorer else request.replace(n=1, max_tokens=None)
+        keyed = keyed.replace(seed=None) if request.is_greedy else keyed
+        digest = hashlib.sha256(engine + keyed.content()).digest()
+        draws = [0] * request.n if request.is_greedy else range(request.n)
+        keys = [hashlib.sha256(b"%b %d" % (digest, draw)).digest()[:20] for draw in draws]
+        allowed, capacity = min(wanted, info.max_seq_len - prompt), info.kv_tokens - prompt
+        return cls(request, keys, min(allowed, capacity), allowed > capacity)
 
+    def rest(self, index: int, record: SampleRecord) -> Request:
+        """A request for what `record` lacks of one sample."""
+        is_first = self.keys[index] == self.keys[0]
+        changes = {} if is_first and record.report is None else _NO_REPORT
+        sample_index = 0 if is_first else index
+        return self.request.replace(
+            n=1, sample_index=sample_index, resume=record.token_ids(), **changes
+        )
 
-def _columns(rows: Sequence[Scores]) -> list[bytes]:
-    scores = list(itertools.chain.from_iterable(rows))
-    columns = (array(kind, [score[at] for score in scores]) for at, kind in enumerate("IfI"))
-    return [array("I", map(len, rows)).tobytes(), *(column.tobytes() for column in columns)]
+    def cut(self, record: SampleRecord, length: int) -> Request:
+        """A request that computes nothing, but tells what text is held back after `length`."""
+        changes: dict[str, Any] = {"n": 1, "resume": record.token_ids(length), **_NO_REPORT}
+        if length < self.budget:
+            changes["max_tokens"] = length
+            if length < self.request.min_tokens:  # Stops do not count yet.
+                changes |= {"min_tokens": None, "stop": None, "stop_line": None}
+        return self.request.replace(**changes)
 
-
-def _rows(lengths: bytes, ids: bytes, logprobs: bytes, ranks: bytes) -> list[Scores]:
-    scores = zip(array("I", ids), array("f", logprobs), array("I", ranks), strict=True)
-    return [list(itertools.islice(scores, length)) for length in array("I", lengths)]
+    def ends_with(self, ending: GenerationStep, position: int) -> bool:
+        """Whether a sample that has come to `position` would take this step next."""
+        if ending.finish_reason != "length":
+            return True
+        by_cache = ending.stop_reason == CACHE_FULL
+        return position + 1 == self.budget and by_cache == self.fills_cache

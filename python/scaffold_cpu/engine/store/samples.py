@@ -1,69 +1,63 @@
 """Who reads which sample, and what the engine must do for them. No threads, and no file."""
 
+import copy
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
-from scaffold_cpu import _native
-from scaffold_cpu.engine.protocol import EngineRequest
-from scaffold_cpu.engine.store.plan import CACHE_FULL, Plan
-from scaffold_cpu.engine.store.record import NO_TOKEN, Ending, Record, Report, Token
+from scaffold_cpu._native import EngineError, Request
+from scaffold_cpu.records import GenerationStep
 
-
-@dataclass(eq=False)
-class Job:
-    """One request to the inner engine."""
-
-    request: EngineRequest
-    owner: "Sample | Reader"
-    """A sample that is being computed, or a reader that is being cut short."""
-    id: int | None = None
-    cancelled: bool = False
+from ..protocol import final_step
+from .record import CACHE_FULL, PromptReport, RepeatableRequest, SampleRecord
 
 
 @dataclass(eq=False)
-class Sample:
-    """However many requests ask for a sample at once, one job computes it."""
+class SharedSample:
+    """However many requests ask for a sample at once, it is computed once."""
 
     key: bytes
-    record: Record
-    job: Job | None = None
-    failure: Ending | None = None
+    record: SampleRecord
+    computing: Request | None = None
+    """The inner engine's request for the rest of it."""
+    is_cancelled: bool = False
+    """Whether that request is."""
+    failure: GenerationStep | None = None
     saving: bool = False
     """Nobody hears of its end until that is stored, so a kill cannot lose a finished sample."""
-    readers: dict["Reader", None] = field(default_factory=dict)
+    cursors: dict["Cursor", None] = field(default_factory=dict)
     fresh: set[int] = field(default_factory=set)
     """The positions that were generated, and that nobody has read yet. The rest are replays."""
 
-    def absorb(self, step: "_native.Step") -> bool:
-        """Take in a step of its job, and say whether the record should now be stored."""
-        record, reason = self.record, step["finish_reason"]
-        token = (step.get("token_id"), step.get("log_prob"), step.get("top_logprobs"), _text(step))
-        if record.report is None and (cached := step.get("cached_tokens")) is not None:
-            logits = step["context_logits"]
-            copied = None if logits is None else bytes(logits)
-            record.report = Report(cached, step["prompt_logprobs"], copied)
-        if token[0] is not None:
-            self.fresh.add(len(record.tokens))
-        if reason is None:
-            record.tokens.append(token)
+    def absorb(self, step: GenerationStep) -> bool:
+        """Take in a computed step, and say whether the record should now be stored."""
+        record = self.record
+        if step.cached_tokens is not None:
+            report = PromptReport(step.cached_tokens, step.prompt_logprobs, step.context_logits)
+            record.report, step = record.report or report, replace(step, **PromptReport()._asdict())
+        if step.token_id is not None:
+            self.fresh.add(len(record.steps))
+        if not step.is_final:
+            record.steps.append(step)
             record.ending = None
             return False
-        job, self.job = self.job, None
-        if reason == "error":
-            if job is not None and job.cancelled:  # A shutdown overtook the cancel.
-                return record.report is not None and step.get("error_kind") == "engine"
-            self.failure = _ending(step, token)
+        was_cancelled, self.computing, self.is_cancelled = self.is_cancelled, None, False
+        if step.error is not None:
+            if was_cancelled:  # The engine shut down before our cancel arrived.
+                return record.report is not None and step.error_kind == "engine"
+            self.failure = step
             return False
-        if reason == "stop" or token[0] is not None:
-            record.ending = _ending(step, token)
-        return step.get("stop_reason") != CACHE_FULL
+        if step.finish_reason == "stop" or step.token_id is not None:
+            record.ending = step
+        return (step.finish_reason, step.stop_reason) != ("length", CACHE_FULL)
 
 
 @dataclass(eq=False)
-class Request:
-    id: int
-    plan: Plan
+class Replay:
+    """A repeatable request that is being served."""
+
+    repeatable: RepeatableRequest
     wanted: float
     """How many steps its caller has asked for. It gets no more, so timing decides nothing."""
     runs_ahead: bool
@@ -71,158 +65,170 @@ class Request:
     cancelled: bool = False
     begun: bool = False
     """The first step, which tells of the prompt, is out."""
-    readers: dict["Reader", None] = field(default_factory=dict)
+    cursors: dict["Cursor", None] = field(default_factory=dict)
+
+    @property
+    def id(self) -> int:
+        return self.repeatable.request.id
 
 
 @dataclass(eq=False)
-class Reader:
+class Cursor:
     """One request's place in one sample."""
 
-    request: Request
+    replay: Replay
     index: int
-    sample: Sample
+    sample: SharedSample
     position: int = 0
-    last: Token | None = None
+    last: GenerationStep | None = None
     """While it is being cut short: its last step, but for the text that is held back."""
 
 
-class Samples:
-    """Turns records into steps. `start` and `stop` order jobs, and must not call back."""
+class SampleTable:
+    """Turns records into steps. `start` and `stop` reach the inner engine, and never call back."""
 
-    def __init__(self, start: Callable[[Job], None], stop: Callable[[Job], None]) -> None:
+    def __init__(self, start: Callable[[Request], None], stop: Callable[[int], None]) -> None:
         self._start, self._stop = start, stop
-        self.active: dict[bytes, Sample] = {}
-        self.requests: dict[int, Request] = {}
-        self.steps: list[_native.Step] = []
+        self.active: dict[bytes, SharedSample] = {}
+        self.replays: dict[int, Replay] = {}
+        self.owners: dict[int, SharedSample | Cursor] = {}
+        """For each of our requests to the inner engine, what it computes or cuts short."""
+        self.steps: list[GenerationStep] = []
         self.unfinished = self.replayed_tokens = 0
 
-    def add(self, request: Request, samples: list[Sample]) -> None:
-        self.requests[request.id] = request
+    def add(self, replay: Replay, samples: list[SharedSample]) -> None:
+        self.replays[replay.id] = replay
         self.unfinished += len(samples)
         for index, sample in enumerate(samples):
-            reader = Reader(request, index, sample)
-            request.readers[reader] = sample.readers[reader] = None
-        self.serve_request(request)
+            cursor = Cursor(replay, index, self._activate(sample))
+            replay.cursors[cursor] = cursor.sample.cursors[cursor] = None
+        self.serve_replay(replay)
 
-    def serve_request(self, request: Request) -> None:
-        for reader in list(request.readers):
-            self._serve(reader)
+    def serve_replay(self, replay: Replay) -> None:
+        for cursor in list(replay.cursors):
+            self._serve(cursor)
 
-    def serve_sample(self, sample: Sample) -> None:
-        for reader in list(sample.readers):
-            self._serve(reader)
+    def serve_sample(self, sample: SharedSample) -> None:
+        for cursor in list(sample.cursors):
+            self._serve(cursor)
         self._release(sample)
 
-    def finish_cut(self, reader: Reader, step: "_native.Step") -> None:
-        assert reader.last is not None
-        token = (*reader.last[:3], reader.last[3] + _text(step))
-        if token[0] is None:
-            self._finish(reader, Ending(token, "cancelled"))
-        else:
-            self._finish(reader, _ending(step, NO_TOKEN if step.get("error") else token))
+    def stop_computing(self, sample: SharedSample) -> None:
+        if sample.computing is not None and not sample.is_cancelled:
+            sample.is_cancelled = True
+            self._stop(sample.computing.id)
+
+    def finish_cut(self, cursor: Cursor, step: GenerationStep) -> None:
+        """`step` has the text that was held back, and says why the sample ends."""
+        last = cursor.last
+        assert last is not None
+        if step.error is None or last.token_id is None:
+            thinking = len(last.text) + step.thinking if step.thinking else last.thinking
+            last = replace(
+                last, text=last.text + step.text, thinking=thinking, in_thinking=step.in_thinking
+            )
+            reasons: dict[str, Any] = {
+                "finish_reason": step.finish_reason,
+                "stop_reason": step.stop_reason,
+            }
+            step = last if last.is_final else replace(last, is_final=True, **reasons)
+        self._finish(cursor, step)
 
     def fail_all(self, cause: str) -> None:
-        for request in list(self.requests.values()):
+        for replay in list(self.replays.values()):
             # What was computed can still be read, as it could without a store.
-            request.wanted = math.inf
-            self.serve_request(request)
-            for reader in list(request.readers):
-                self._finish(reader, Ending(NO_TOKEN, "error", None, cause, "engine"))
+            replay.wanted = math.inf
+            self.serve_replay(replay)
+            for cursor in list(replay.cursors):
+                self._finish(cursor, final_step(replay.id, cursor.index, EngineError(cause)))
 
-    def _serve(self, reader: Reader) -> None:
-        request, sample = reader.request, reader.sample
-        plan, record = request.plan, sample.record
-        if sample.saving or reader.last is not None or reader not in request.readers:
+    def _activate(self, found: SharedSample) -> SharedSample:
+        """Since it was looked up, it may have failed, or another thread may have started it."""
+        usable = SharedSample(found.key, SampleRecord()) if found.failure else found
+        if (sample := self.active.setdefault(found.key, usable)) is not found:
+            self.stop_computing(found)
+        return sample
+
+    def _serve(self, cursor: Cursor) -> None:
+        replay, sample = cursor.replay, cursor.sample
+        repeatable, record = replay.repeatable, sample.record
+        if sample.saving or cursor.last is not None or cursor not in replay.cursors:
             return
-        if request.cancelled:
-            if reader.position:
-                return self._cut(reader, NO_TOKEN, reader.position)
-            return self._finish(reader, Ending(NO_TOKEN, "cancelled"))
-        if reader.index and not request.begun:
+        if replay.cancelled:
+            if cursor.position:
+                return self._cut(cursor, final_step(replay.id, cursor.index), cursor.position)
+            return self._finish(cursor, final_step(replay.id, cursor.index))
+        if cursor.index and not replay.begun:
             return
-        end = min(len(record.tokens), plan.budget - 1, request.wanted)
-        while reader.position < end:
-            self._emit(reader, record.tokens[reader.position], None)
-        if reader.position >= request.wanted:
+        end = min(len(record.steps), repeatable.budget - 1, replay.wanted)
+        while cursor.position < end:
+            self._emit(cursor, record.steps[cursor.position])
+        if cursor.position >= replay.wanted:
             return
-        if plan.budget == 0 and record.report is not None:
-            self._finish(reader, Ending(NO_TOKEN, "length"))
-        elif reader.position < len(record.tokens):
-            self._cut(reader, record.tokens[reader.position], plan.budget)
-        elif record.ending is not None and plan.ends_with(record.ending, reader.position):
-            self._finish(reader, record.ending)
+        if repeatable.budget == 0 and record.report is not None:
+            self._finish(cursor, replace(final_step(replay.id, 0), finish_reason="length"))
+        elif cursor.position < len(record.steps):
+            self._cut(cursor, record.steps[cursor.position], repeatable.budget)
+        elif record.ending is not None and repeatable.ends_with(record.ending, cursor.position):
+            self._finish(cursor, record.ending)
         elif sample.failure is not None:
-            self._finish(reader, sample.failure)
+            self._finish(cursor, sample.failure)
         else:
-            request.runs_ahead = True
-            if sample.job is None:
-                sample.job = Job(plan.run(reader.index, record), sample)
-                self._start(sample.job)
+            replay.runs_ahead = True
+            if sample.computing is None:
+                sample.computing = repeatable.rest(cursor.index, record)
+                self._order(sample.computing, sample)
 
-    def _cut(self, reader: Reader, last: Token, length: int) -> None:
-        reader.last = last
-        self._leave(reader)
-        self._start(Job(reader.request.plan.cut(reader.sample.record, length), reader))
+    def _cut(self, cursor: Cursor, last: GenerationStep, length: int) -> None:
+        cursor.last = last
+        self._leave(cursor)
+        self._order(cursor.replay.repeatable.cut(cursor.sample.record, length), cursor)
 
-    def _finish(self, reader: Reader, ending: Ending) -> None:
-        request = reader.request
-        if reader not in request.readers:
+    def _order(self, request: Request, owner: SharedSample | Cursor) -> None:
+        self.owners[request.id] = owner
+        self._start(request)
+
+    def _finish(self, cursor: Cursor, ending: GenerationStep) -> None:
+        replay = cursor.replay
+        if cursor not in replay.cursors:
             return
-        del request.readers[reader]
+        del replay.cursors[cursor]
         self.unfinished -= 1
-        if not request.readers:
-            del self.requests[request.id]
-        self._leave(reader)
-        self._emit(reader, ending.token, ending)
+        if not replay.cursors:
+            del self.replays[replay.id]
+        self._leave(cursor)
+        self._emit(cursor, ending)
 
-    def _leave(self, reader: Reader) -> None:
-        reader.sample.readers.pop(reader, None)
-        self._release(reader.sample)
+    def _leave(self, cursor: Cursor) -> None:
+        cursor.sample.cursors.pop(cursor, None)
+        self._release(cursor.sample)
 
-    def _release(self, sample: Sample) -> None:
-        is_spent = sample.failure or not (sample.readers or sample.saving)
-        if (job := sample.job) is not None:
-            if not job.cancelled and not any(r.request.runs_ahead for r in sample.readers):
-                job.cancelled = True
-                self._stop(job)
-        elif is_spent and self.active.get(sample.key) is sample:
-            del self.active[sample.key]
+    def _release(self, sample: SharedSample) -> None:
+        """Stop or forget a sample that nobody needs. One that is still being submitted stays."""
+        if self.active.get(sample.key) is not sample:
+            return
+        if sample.computing is None:
+            if sample.failure or not (sample.cursors or sample.saving):
+                del self.active[sample.key]
+        elif not any(cursor.replay.runs_ahead for cursor in sample.cursors):
+            self.stop_computing(sample)
 
-    def _emit(self, reader: Reader, token: Token, ending: Ending | None) -> None:
-        request, sample = reader.request, reader.sample
-        step: _native.Step = {
-            "request_id": request.id,
-            "index": reader.index,
-            "token_id": token[0],
-            "log_prob": token[1],
-            "top_logprobs": token[2],
-            "text": token[3],
-            "is_final": ending is not None,
-        }
-        if ending is not None:
-            step.update(zip(ending._fields[1:], ending[1:], strict=True))
-        if reader.position in sample.fresh:
-            sample.fresh.remove(reader.position)
+    def _emit(self, cursor: Cursor, step: GenerationStep) -> None:
+        replay, sample = cursor.replay, cursor.sample
+        # Copies, since each caller may write to its own scores and logits.
+        own: dict[str, Any] = {"top_logprobs": copy.copy(step.top_logprobs)}
+        if not replay.begun and sample.record.report and step.finish_reason != "cancelled":
+            cached, scores, logits = sample.record.report
+            scores = scores and list(map(dict, scores))
+            own |= PromptReport(cached, scores, copy.copy(logits))._asdict()
+        self.steps.append(replace(step, request_id=replay.id, index=cursor.index, **own))
+        if cursor.position in sample.fresh:
+            sample.fresh.remove(cursor.position)
         else:
-            self.replayed_tokens += token[0] is not None
-        reader.position += 1
-        self.steps.append(step)
-        if not request.begun:
-            request.begun = True
-            if (report := sample.record.report) and step.get("finish_reason") != "cancelled":
-                step.update(report._asdict())
-                if report.context_logits is not None:  # Each caller may write to its own.
-                    step["context_logits"] = bytearray(report.context_logits)
-            for other in list(request.readers):
-                if other is not reader:
+            self.replayed_tokens += step.token_id is not None
+        cursor.position += 1
+        if not replay.begun:
+            replay.begun = True
+            for other in list(replay.cursors):
+                if other is not cursor:
                     self._serve(other)
-
-
-def _text(step: "_native.Step") -> str:
-    return str(step.get("text", ""))
-
-
-def _ending(step: "_native.Step", token: Token) -> Ending:
-    reason = step["finish_reason"]
-    assert reason is not None
-    return Ending(token, reason, step.get("stop_reason"), step.get("error"), step.get("error_kind"))

@@ -1,60 +1,70 @@
 """An engine that replays what was computed before, and computes only the rest."""
 
-import itertools
+import hashlib
 import math
 import os
 import queue
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
-from scaffold_cpu import _native
 from scaffold_cpu._native import (
     MAX_UNFINISHED_SAMPLES,
     EngineError,
+    Request,
     RequestError,
     refuse_forked_child,
 )
-from scaffold_cpu.engine.protocol import ON_DEMAND, Engine, EngineRequest, EngineWrapper
-from scaffold_cpu.engine.store.database import Database
-from scaffold_cpu.engine.store.outbox import Outbox
-from scaffold_cpu.engine.store.plan import Plan, Planner
-from scaffold_cpu.engine.store.record import Record
-from scaffold_cpu.engine.store.samples import Job, Reader, Request, Sample, Samples
+from scaffold_cpu.records import EngineStats, GenerationStep, ModelInfo
+
+from ..identity import Identity, LoadedModel, cache_folder
+from ..protocol import Engine, Outbox, final_step
+from .database import Database
+from .record import RepeatableRequest, SampleRecord
+from .samples import Cursor, Replay, SampleTable, SharedSample
 
 _JOIN_SECONDS = 10.0
 
 
-@dataclass
-class _Unstored:
-    """A request that is not repeatable. Only its id changes on the way through."""
-
-    id: int
-    unfinished: int
+def default_store_path() -> Path:
+    """The store that `eval` uses unless it is told otherwise."""
+    return cache_folder() / "samples.sqlite"
 
 
-class StoredEngine(EngineWrapper):
-    """One thread reads the inner engine and writes the file. Another starts and stops jobs."""
+def with_store(model: LoadedModel, database: Database) -> Engine:
+    """The model's engine as it is, with a warning, if no one identity describes it."""
+    known = [identity for identity in model.identities if identity is not None]
+    if len(known) < len(model.identities):
+        database.warn("it is not used, because the model's files changed while they were loaded")
+    elif differing := [name for name in known[0] if any(i[name] != known[0][name] for i in known)]:
+        database.warn(f"it is not used, because the replicas differ in {', '.join(differing)}")
+    else:
+        database.open(known[0]["build"])
+        return StoredEngine(model.engine, database, known[0])
+    return model.engine
 
-    def __init__(self, inner: Engine, database: Database, planner: Planner) -> None:
-        super().__init__(inner)
-        self._database, self._planner, self._pid = database, planner, os.getpid()
+
+class StoredEngine:
+    """One thread reads the inner engine and writes the file. Another submits and cancels.
+
+    A request that is not repeatable passes through, and so do its steps.
+    """
+
+    def __init__(self, inner: Engine, database: Database, identity: Identity) -> None:
+        self.inner, self._database, self._pid = inner, database, os.getpid()
+        self._identity = hashlib.sha256(ascii(sorted(identity.items())).encode()).digest()
+        self._info = inner.model_info()
         # A SimpleQueue takes no lock, so a finaliser may cancel on a thread that holds ours.
         self._chores: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._samples = Samples(
-            start=lambda job: self._chores.put(partial(self._start, job)),
-            stop=lambda job: self._chores.put(partial(self._stop, job)),
+        self._table = SampleTable(
+            start=lambda request: self._chores.put(partial(self._start, request)),
+            stop=lambda request_id: self._chores.put(partial(inner.cancel, request_id)),
         )
         self._outbox = Outbox()
         self._lock = threading.Lock()
-        self._request_ids = itertools.count()
-        self._routes: dict[int, Job | _Unstored] = {}
-        self._inner_ids: dict[int, int] = {}
-        # Steps can come before their submitter has learnt its ids, and then they wait for it.
-        self._submitters = 0
-        self._submitted = threading.Condition(self._lock)
         self._stopped: str | None = None
         self._threads = [
             threading.Thread(target=self._guard, args=[job], name="scaffold_cpu-store", daemon=True)
@@ -63,101 +73,93 @@ class StoredEngine(EngineWrapper):
         for thread in self._threads:
             thread.start()
 
-    def submit(self, requests: Sequence[EngineRequest]) -> list[int]:
+    def model_info(self) -> ModelInfo:
+        return self._info
+
+    def submit(self, requests: Sequence[Request]) -> None:
         refuse_forked_child()
-        lazy = [ON_DEMAND in fields for _, fields in requests]
-        requests = [(ids, {k: v for k, v in f.items() if k != ON_DEMAND}) for ids, f in requests]
-        plans = [self._planner.plan(*request) for request in requests]
-        wanted = sum(len(plan.keys) for plan in plans if plan)
-        if self._samples.unfinished + len(self._inner_ids) + wanted > MAX_UNFINISHED_SAMPLES:
+        if self._table.unfinished + sum(request.n for request in requests) > MAX_UNFINISHED_SAMPLES:
             raise RequestError(
                 f"the queue is full: at most {MAX_UNFINISHED_SAMPLES} samples may be unfinished"
             )
-        samples: dict[bytes, Sample] = {}
+        repeatables = [RepeatableRequest.of(each, self._identity, self._info) for each in requests]
+        samples: dict[bytes, SharedSample] = {}
         # Whatever the engine has never accepted goes to it now, together, so that it can refuse.
-        new: list[Job | EngineRequest] = []
-        for request, plan in zip(requests, plans, strict=True):
-            new += [request] if plan is None else self._look_up(plan, samples)
-        ids = [next(self._request_ids) for _ in requests]
-        unstored_ids = (own for own, plan in zip(ids, plans, strict=True) if plan is None)
-        sent = [item.request if isinstance(item, Job) else item for item in new]
-        with self._submitting(sent) as inner_ids:
-            for item, inner_id in zip(new, inner_ids, strict=True):
-                if isinstance(item, Job):
-                    item.id, self._routes[inner_id] = inner_id, item
-                else:
-                    route = self._routes[inner_id] = _Unstored(
-                        next(unstored_ids), item[1]["n"] or 1
-                    )
-                    self._inner_ids[route.id] = inner_id
-            started = {item.owner for item in new if isinstance(item, Job)}
-            for own, plan, waits in zip(ids, plans, lazy, strict=True):
-                if plan is not None:
-                    read = [self._activate(samples[key]) for key in plan.keys]
-                    # Steps are wanted by the request, which does not say of which sample.
-                    steps = 0 if waits and len(read) == 1 else math.inf
-                    runs_ahead = steps > 0 or read[0] in started
-                    self._samples.add(Request(own, plan, steps, runs_ahead), read)
-        return ids
+        new: dict[Request, SharedSample | None] = {}
+        for request, repeatable in zip(requests, repeatables, strict=True):
+            new.update(
+                [(request, None)] if repeatable is None else self._look_up(repeatable, samples)
+            )
+        started = {request.id: sample for request, sample in new.items() if sample}
+        self._table.owners.update(started)
+        try:
+            # Without the lock, since a grammar is slow to compile.
+            self.inner.submit(list(new))
+        except BaseException:
+            for request_id in started:
+                self._table.owners.pop(request_id, None)
+                self.inner.cancel(request_id)
+            raise
+        with self._changing():
+            if self._stopped is not None:
+                raise EngineError(self._stopped)
+            are_new = set(started.values())
+            for repeatable in filter(None, repeatables):
+                read = [samples[key] for key in repeatable.keys]
+                # Steps are wanted by the request, which does not say of which sample.
+                waits = repeatable.request.on_demand and len(read) == 1
+                runs_ahead = not waits or read[0] in are_new
+                self._table.add(Replay(repeatable, 0 if waits else math.inf, runs_ahead), read)
 
     def want(self, request_id: int, steps: float) -> None:
-        """The caller of an on-demand request waits for this many of its steps, in all."""
-        request = self._samples.requests.get(request_id)
-        if request is not None and steps > request.wanted:
-            with self._changing():
-                request.wanted = max(request.wanted, steps)
-                self._samples.serve_request(request)
+        replay = self._table.replays.get(request_id)
+        if replay is not None and steps > replay.wanted:
+            self._serve(replay, steps)
 
-    def pull_tokens(self, timeout: float | None) -> "list[_native.Step]":
+    def pull_tokens(self, timeout: float | None) -> list[GenerationStep]:
         refuse_forked_child()
         return self._outbox.take(timeout)
 
     def cancel(self, request_id: int) -> None:
         refuse_forked_child()
-        if (inner_id := self._inner_ids.get(request_id)) is not None:
-            self.inner.cancel(inner_id)
-        elif (request := self._samples.requests.get(request_id)) is not None:
-            request.cancelled = True
-            self._chores.put(partial(self._serve, request))
+        if (replay := self._table.replays.get(request_id)) is None:
+            self.inner.cancel(request_id)
+        else:
+            replay.cancelled = True
+            self._chores.put(partial(self._serve, replay))
 
-    def stats(self) -> "_native.Stats":
-        return {**self.inner.stats(), "replayed_tokens": self._samples.replayed_tokens}
+    def stats(self) -> EngineStats:
+        return replace(self.inner.stats(), replayed_tokens=self._table.replayed_tokens)
 
     def shutdown(self) -> None:
         if os.getpid() != self._pid:
             return
         # The collector can bring one of our own threads here, perhaps with the lock held.
-        patience = 0 if threading.current_thread() in self._threads else _JOIN_SECONDS
+        timeout = 0 if threading.current_thread() in self._threads else _JOIN_SECONDS
         chores, pump = self._threads
         # Cancels go first, so that those samples are stored, and do not count as failed.
         self._chores.put(None)
-        if patience:
-            chores.join(patience)
+        if timeout:
+            chores.join(timeout)
         self.inner.shutdown()
-        if patience:
-            pump.join(patience)
+        if timeout:
+            pump.join(timeout)
 
-    def _look_up(self, plan: Plan, samples: dict[bytes, Sample]) -> Iterator[Job]:
-        """Add the plan's samples to `samples`, and give a job for each that is new."""
-        for index, key in enumerate(plan.keys):
+    def _look_up(
+        self, repeatable: RepeatableRequest, samples: dict[bytes, SharedSample]
+    ) -> Iterator[tuple[Request, SharedSample]]:
+        """Add the request's samples to `samples`, and give those that nobody has computed."""
+        for index, key in enumerate(repeatable.keys):
             if key in samples:
                 continue
-            if (active := self._samples.active.get(key)) is not None:
+            if (active := self._table.active.get(key)) is not None:
                 samples[key] = active
             elif (record := self._database.read(key)) is not None:
-                samples[key] = Sample(key, record)
+                samples[key] = SharedSample(key, record)
             else:
-                sample = samples[key] = Sample(key, Record())
-                sample.job = Job(plan.run(index, sample.record), sample)
-                yield sample.job
-
-    def _activate(self, found: Sample) -> Sample:
-        """Since it was looked up, it may have failed, or another thread may have started it."""
-        usable = Sample(found.key, Record()) if found.failure else found
-        sample = self._samples.active.setdefault(found.key, usable)
-        if sample is not found:
-            self._samples.serve_sample(found)  # With no reader, its job is stopped.
-        return sample
+                request = repeatable.rest(index, SampleRecord())
+                samples[key] = SharedSample(key, SampleRecord(), request)
+                yield request, samples[key]
 
     @contextmanager
     def _changing(self) -> Iterator[None]:
@@ -165,30 +167,14 @@ class StoredEngine(EngineWrapper):
             try:
                 yield
             finally:
-                steps, self._samples.steps = self._samples.steps, []
+                steps, self._table.steps = self._table.steps, []
                 self._outbox.put(steps)
-
-    @contextmanager
-    def _submitting(self, requests: list[EngineRequest]) -> Iterator[list[int]]:
-        """Submit without the lock, since a grammar is slow to compile. Then hold it for routing."""
-        with self._lock:
-            self._submitters += 1
-        try:
-            inner_ids = self.inner.submit(requests) if requests else []
-            with self._changing():
-                if self._stopped is not None:
-                    raise EngineError(self._stopped)
-                yield inner_ids
-        finally:
-            with self._lock:
-                self._submitters -= 1
-                self._submitted.notify()
 
     def _guard(self, work: Callable[[], None]) -> None:
         try:
             work()
         except BaseException as error:
-            # Nobody may be left waiting.
+            # End every request, or its caller would wait for ever.
             self._end(f"the sample store's thread failed: {error!r}")
             self.inner.shutdown()
 
@@ -197,24 +183,17 @@ class StoredEngine(EngineWrapper):
             with suppress(EngineError):  # The pump hears of it too, and tells everyone.
                 chore()
 
-    def _serve(self, request: Request) -> None:
+    def _serve(self, replay: Replay, wanted: float = 0) -> None:
         with self._changing():
-            self._samples.serve_request(request)
+            replay.wanted = max(replay.wanted, wanted)
+            self._table.serve_replay(replay)
 
-    def _start(self, job: Job) -> None:
+    def _start(self, request: Request) -> None:
         try:
-            with self._submitting([job.request]) as (inner_id,):
-                job.id, self._routes[inner_id] = inner_id, job
+            self.inner.submit([request])
         except RequestError as error:
-            # The queue may have filled since the request was accepted.
-            inner_id = -1 - next(self._request_ids)
-            self._routes[inner_id] = job
-            refusal = {"finish_reason": "error", "error": str(error), "error_kind": "request"}
-            self._route([{"request_id": inner_id, "is_final": True, **refusal}])
-
-    def _stop(self, job: Job) -> None:
-        if job.id is not None:
-            self.inner.cancel(job.id)
+            # The queue may have filled since the caller's request was accepted.
+            self._route([final_step(request.id, 0, error)])
 
     def _pump(self) -> None:
         try:
@@ -223,52 +202,37 @@ class StoredEngine(EngineWrapper):
         except EngineError as error:
             self._end(str(error))
 
-    def _route(self, steps: "list[_native.Step]") -> None:
-        advanced: dict[Sample, None] = {}
-        finished: list[Sample] = []
+    def _route(self, steps: list[GenerationStep]) -> None:
+        table = self._table
+        advanced: dict[SharedSample, None] = {}
+        finished: list[SharedSample] = []
         with self._changing():
             for step in steps:
-                route = self._find(step)
-                if isinstance(route, _Unstored):
-                    self._pass_on(route, step)
-                elif route is None:  # Its submitter was interrupted.
-                    self.inner.cancel(step["request_id"])
+                owner = (table.owners.pop if step.is_final else table.owners.get)(
+                    step.request_id, None
+                )
+                if owner is None:
+                    table.steps.append(step)
+                elif isinstance(owner, Cursor):
+                    table.finish_cut(owner, step)
                 else:
-                    if step["is_final"]:
-                        del self._routes[step["request_id"]]
-                    if isinstance(owner := route.owner, Reader):
-                        self._samples.finish_cut(owner, step)
-                        continue
                     advanced[owner] = None
                     if owner.absorb(step):
                         owner.saving = True
                         finished.append(owner)
             for sample in advanced:
-                self._samples.serve_sample(sample)
+                table.serve_sample(sample)
         if finished:
             self._database.write({sample.key: sample.record for sample in finished})
             with self._changing():
                 for sample in finished:
                     sample.saving = False
-                    self._samples.serve_sample(sample)
-
-    def _find(self, step: "_native.Step") -> Job | _Unstored | None:
-        inner_id = step["request_id"]
-        if inner_id not in self._routes:
-            self._submitted.wait_for(lambda: inner_id in self._routes or not self._submitters)
-        return self._routes.get(inner_id)
-
-    def _pass_on(self, route: _Unstored, step: "_native.Step") -> None:
-        route.unfinished -= step["is_final"]
-        if not route.unfinished:
-            del self._routes[step["request_id"]], self._inner_ids[route.id]
-        step["request_id"] = route.id
-        self._samples.steps.append(step)
+                    table.serve_sample(sample)
 
     def _end(self, cause: str) -> None:
         with self._changing():
             cause = self._stopped = self._stopped or cause
-            self._samples.fail_all(cause)
+            self._table.fail_all(cause)
         self._chores.put(None)
         self._database.close()
         self._outbox.close(cause)

@@ -3,13 +3,12 @@
 from math import comb
 from typing import Any
 
-from scaffold_cpu.records.checks import require_positive
+from scaffold_cpu.records import require_positive, require_share
 
-from ..runtime.controller import Controller, Steps
-from ..runtime.forking import fork
+from ..runtime.branches import fork
+from ..runtime.controller import Controller
 from ..runtime.tracing.notes import note
-from .checks import require_share
-from .vote import MajorityVoteController
+from .vote import Drawing, MajorityVoteController
 
 
 class AdaptiveVoteController(MajorityVoteController):
@@ -35,7 +34,7 @@ class AdaptiveVoteController(MajorityVoteController):
         self.confidence = confidence
         self.min_wave = min_wave
 
-    def _sample(self, candidates: list[list[Any]], kwargs: dict[str, Any]) -> Steps:
+    def _sample(self, candidates: list[list[Any]], kwargs: dict[str, Any]) -> Drawing:
         drawn = first = second = 0
         while needed := self._votes_needed(first, second, len(candidates) - drawn):
             wave = candidates[drawn : drawn + max(needed, self.min_wave)]
@@ -44,6 +43,7 @@ class AdaptiveVoteController(MajorityVoteController):
             first, second = map(int, self._top_two([tasks[0] for tasks in candidates[:drawn]]))
             note("a wave has ended", samples=drawn, chance=chance_of_leading(first, second))
         del candidates[drawn:]
+        return [tasks[0] for tasks in candidates]
 
     def _votes_needed(self, first: int, second: int, left: int) -> int:
         """How many of the samples that are `left` would end the vote, if the leader got them."""

@@ -3,12 +3,12 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from scaffold_cpu.records.checks import require_positive
+from scaffold_cpu.records import require_positive
 
 from ..runtime.controller import Controller, Steps
 from ..runtime.tracing.notes import note
-from ..tasks.task import GenerationTask, adopt_output
-from .scores import scored
+from ..tasks.task import GenerationTask
+from .native_reward import scored
 from .steps import MAX_STEP_TOKENS, STEP_SEPARATOR, StepSearch, has_ended, is_lost
 
 
@@ -57,5 +57,4 @@ class BeamSearchController(StepSearch):
                 note(task=node, pruned=True)
             depth += 1
 
-        adopt_output(tasks[0], beams[0][1])
-        tasks[0].customized_result_fields.update(steps=depth, scores=[score for score, _ in beams])
+        self._conclude(tasks[0], beams[0][1], steps=depth, scores=[score for score, _ in beams])

@@ -4,12 +4,13 @@ import copy
 from collections.abc import Sequence
 from typing import Any
 
-from scaffold_cpu.records.checks import require_positive
+from scaffold_cpu.records import require_positive
 
+from ..runtime.branches import fork
 from ..runtime.controller import Controller, Steps, only_task
-from ..runtime.forking import fork
+from ..runtime.tracing.notes import mark_samples
 from ..tasks.task import GenerationTask, adopt_output, has_reply
-from .scores import scored
+from .native_reward import scored
 from .vote import warn_if_copies
 
 
@@ -50,6 +51,7 @@ class BestOfNController(Controller):
         scores = yield from scored(self.reward_controller, samples, **reward_kwargs or {})
         best, index = self.select_best(samples, scores, **select_best_kwargs or {})
         adopt_output(task, best)
+        mark_samples(self, task, best, samples, scores=scores)
         task.customized_result_fields.update(scores=scores, best_index=index)
 
     def select_best(

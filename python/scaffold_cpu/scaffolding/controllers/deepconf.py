@@ -6,17 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from scaffold_cpu.records.checks import require_positive
+from scaffold_cpu.answers import AnswerGroup, tally
+from scaffold_cpu.records import require_positive, require_share
 
-from .. import answers
-from ..answers import AnswerGroup
+from ..runtime.branches import fork
 from ..runtime.controller import Controller, Steps
-from ..runtime.forking import fork
 from ..runtime.tracing.notes import note
 from ..tasks.task import GenerationTask, StreamGenerationTask, is_open_stream
-from .checks import require_share
-from .streams import as_streams, cancel, require_started
-from .vote import MajorityVoteController
+from .native import as_streams, cancel_streams, require_started
+from .vote import Drawing, MajorityVoteController
 
 _TOP_LOGPROBS = 20
 _STEP_TOKENS = 8
@@ -50,7 +48,7 @@ class DeepConfController(MajorityVoteController):
         self.keep = keep
         self.consensus = consensus
 
-    def _sample(self, candidates: list[list[Any]], kwargs: dict[str, Any]) -> Steps:
+    def _sample(self, candidates: list[list[Any]], kwargs: dict[str, Any]) -> Drawing:
         samples = as_streams(candidates, _STEP_TOKENS)
         for sample in samples:
             sample.num_logprobs = _TOP_LOGPROBS
@@ -64,9 +62,11 @@ class DeepConfController(MajorityVoteController):
             yield from self._run(samples[warmup:], kwargs, first_branch=warmup, bar=bar)
             voters += self._above(bar, samples[warmup:])
         voted = set(map(id, voters))
-        for sample in filter(lambda sample: sample.logprobs is not None, samples):
+        drawn = [sample for sample in samples if sample.logprobs is not None]
+        for sample in drawn:
             note(task=sample, score=self._confidence(sample), pruned=id(sample) not in voted)
         candidates[:] = [[sample] for sample in voters]
+        return drawn
 
     def _run(
         self,
@@ -79,9 +79,9 @@ class DeepConfController(MajorityVoteController):
         yield fork(self.generation_controller, branches, kwargs=kwargs, first_branch=first_branch)
         require_started(samples, self.generation_controller)
         while running := [sample for sample in samples if is_open_stream(sample)]:
-            # Until it fills a window, a sample may still recover.
+            # A sample is judged only once it has filled a window.
             judged = [sample for sample in running if len(sample.logprobs or ()) >= self.window]
-            yield from cancel(sample for sample in judged if self._confidence(sample) < bar)
+            yield from cancel_streams(sample for sample in judged if self._confidence(sample) < bar)
             yield [sample for sample in running if is_open_stream(sample)]
 
     def _above(self, bar: float, samples: list[StreamGenerationTask]) -> list[StreamGenerationTask]:
@@ -94,7 +94,7 @@ class DeepConfController(MajorityVoteController):
 
     def _tally(self, samples: Sequence[GenerationTask]) -> list[AnswerGroup]:
         weights = [self._confidence(sample) for sample in samples]
-        return answers.tally(map(self._answer_of, samples), self.same_answer, weights)
+        return tally(map(self._answer_of, samples), self.same_answer, weights)
 
     def _confidence(self, sample: GenerationTask) -> float:
         """The lowest mean confidence of `window` tokens in a row."""

@@ -6,13 +6,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from scaffold_cpu import RequestError
-from scaffold_cpu.records.checks import require_positive
-from scaffold_cpu.text.thinking import THINK, open_markers
+from scaffold_cpu.answers import SameAnswer, extract_answer, extract_answer_from_boxed, same_value
+from scaffold_cpu.records import require_positive
+from scaffold_cpu.text import THINK, open_markers
 
-from .. import answers
-from ..answers import SameAnswer, extract_answer, extract_answer_from_boxed
 from ..runtime.controller import Controller, Steps
-from ..runtime.tracing.notes import note
+from ..runtime.tracing.notes import mark_samples, note
 from ..tasks.prompts import prompt_token_ids
 from ..tasks.settings import refuse_guide
 from ..tasks.task import (
@@ -22,7 +21,7 @@ from ..tasks.task import (
     is_open_stream,
     split_output,
 )
-from .streams import as_streams, cancel, require_started
+from .native import as_streams, cancel_streams, require_started
 
 _PROBE = "So the final answer is \\boxed{"
 _PROBE_TOKENS = 20
@@ -51,7 +50,7 @@ class DynasorController(Controller):
         *,
         certainty_threshold: int = 3,
         chunk_size: int | None = None,
-        same_answer: SameAnswer = answers.same_answer,
+        same_answer: SameAnswer = same_value,
     ) -> None:
         super().__init__()
         self._chunks_in_thinking = _CHUNKS_IN_THINKING if chunk_size is None else 1
@@ -88,18 +87,19 @@ class DynasorController(Controller):
             try:
                 yield [probe]
             except RequestError:
-                # The context has no room left for a probe, so the chain is about to end anyway.
+                # A probe no longer fits the context, so the chain is about to end anyway.
                 probe.output_str = ""
             boxed = _boxed_answer(probe.output_str or "")
             probes.append(boxed and extract_answer(f"\\boxed{{{boxed}}}"))
             if self._settled(probes):
                 note("the answer has settled", answer=probes[-1])
-                yield from cancel([chain])
+                yield from cancel_streams([chain])
                 self._conclude(chain, f"{lead}{boxed}}}")
             else:
                 yield [chain]
 
         adopt_output(tasks[0], chain)
+        mark_samples(self, tasks[0], chain)
         tasks[0].customized_result_fields.update(probes=probes, stopped_early=chain.cancel_flag)
 
     def _settled(self, probes: list[str | None]) -> bool:

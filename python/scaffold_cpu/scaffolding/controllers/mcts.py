@@ -5,12 +5,11 @@ from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from scaffold_cpu.records.checks import require_positive
+from scaffold_cpu.records import require_above_zero, require_positive
 
 from ..runtime.controller import Controller, Step, Steps
-from ..tasks.task import GenerationTask, adopt_output
-from .checks import require_above_zero
-from .scores import scored
+from ..tasks.task import GenerationTask
+from .native_reward import scored
 from .steps import MAX_STEP_TOKENS, STEP_SEPARATOR, StepSearch, Tree, has_ended, is_lost
 
 
@@ -71,10 +70,8 @@ class TreeSearchController(StepSearch):
                 node.is_spent = is_full and all(each.is_spent for each in node.children.values())
 
         ranked = sorted(scores, key=lambda node: (is_lost(node.text), -scores[node]))
-        adopt_output(tasks[0], ranked[0].text)
-        tasks[0].customized_result_fields.update(
-            rollouts=len(root.endings), scores=[scores[node] for node in ranked]
-        )
+        best_first = [scores[node] for node in ranked]
+        self._conclude(tasks[0], ranked[0].text, rollouts=len(root.endings), scores=best_first)
 
     def _select(self, root: _Node, values: Mapping[_Node, float]) -> list[_Node]:
         def bound(child: _Node) -> float:

@@ -1,23 +1,31 @@
-"""The controllers that sample once. The others are built on these."""
+"""The controllers that sample once, on which the others are built, and how to step one."""
 
-import copy
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from enum import Enum
 from typing import Any
 
 from scaffold_cpu import RequestError
 
-from ..runtime.controller import Controller, Steps
-from ..tasks.settings import SAMPLING_FIELDS
-from ..tasks.task import SETTING_FIELDS, ChatTask, GenerationTask, adopt_output, is_set
+from ..runtime.controller import Controller, Steps, only_task
+from ..runtime.tracing.notes import mark_samples
+from ..tasks.settings import SAMPLING_FIELDS, apply_settings
+from ..tasks.task import (
+    SETTING_FIELDS,
+    ChatTask,
+    GenerationTask,
+    StreamGenerationTask,
+    adopt_output,
+    is_open_stream,
+    is_set,
+)
 
 
 class NativeGenerationController(Controller):
     """Generates once for each task.
 
     `sampling_params` may name fields of `GenerationTask` and of `SamplingParams`. They apply
-    wherever the task has left the default. With `streaming`, the caller sees the text grow.
+    wherever the task has set none. With `streaming`, the caller sees the text grow.
     """
 
     class WorkerTag(Enum):
@@ -39,18 +47,13 @@ class NativeGenerationController(Controller):
         for task in tasks:
             self._prepare(task)
         yield tasks
+        if len(tasks) == 1:
+            mark_samples(self, tasks[0], tasks[0])
 
     def _prepare(self, task: GenerationTask) -> None:
         task.worker_tag = self.WorkerTag.GENERATION
         task.streaming_output_flag = self.streaming
-        custom = dict(self.sampling_params.get("custom_sampling_params") or {})
-        for name, value in self.sampling_params.items():
-            if name not in SETTING_FIELDS:
-                custom.setdefault(name, value)
-            elif name != "custom_sampling_params" and not is_set(task, name):
-                setattr(task, name, copy.copy(value))
-        if custom:
-            task.custom_sampling_params = custom | (task.custom_sampling_params or {})
+        apply_settings(task, self.sampling_params)
 
 
 class NativeChatController(NativeGenerationController):
@@ -63,11 +66,39 @@ class NativeChatController(NativeGenerationController):
             adopt_output(task, chat)
             if task.output_str is None and not task.skip_detokenizer:
                 task.output_str = chat.last_assistant_content()
+        if len(tasks) == 1:
+            mark_samples(self, tasks[0], chats[0])
 
 
 def _as_chat(task: GenerationTask) -> ChatTask:
     if task.input_str is None:
         raise RequestError("NativeChatController needs the prompt as text, not as token ids")
     chat = ChatTask.create_from_prompt(task.input_str)
-    vars(chat).update({name: getattr(task, name) for name in SETTING_FIELDS})
+    vars(chat).update({name: getattr(task, name) for name in SETTING_FIELDS if is_set(task, name)})
     return chat
+
+
+def as_streams(candidates: Iterable[Sequence[Any]], step: int) -> list[StreamGenerationTask]:
+    """A stream task for each one-task candidate."""
+    tasks = [only_task(tasks) for tasks in candidates]
+    if any(isinstance(task, ChatTask) for task in tasks):
+        raise ValueError("a ChatTask cannot be stepped: render its messages as a prompt")
+    return [StreamGenerationTask.create_from_generation_task(task, step) for task in tasks]
+
+
+def require_started(streams: Iterable[StreamGenerationTask], sampler: Controller) -> None:
+    """A sampler that yields copies of a stream leaves just one step, which would pass for all."""
+    for stream in streams:
+        if not (is_open_stream(stream) or stream.end_flag or stream.finish_reason):
+            raise ValueError(
+                f"{type(sampler).__name__} cannot be stepped: "
+                "it must yield the task that it is given, as NativeGenerationController does"
+            )
+
+
+def cancel_streams(streams: Iterable[StreamGenerationTask]) -> Steps:
+    """Stop those of the streams that are still running."""
+    if running := [stream for stream in streams if is_open_stream(stream)]:
+        for stream in running:
+            stream.cancel_flag = True
+        yield running

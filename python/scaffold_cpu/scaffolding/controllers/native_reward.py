@@ -1,14 +1,19 @@
-"""The base of scorers, which leave one number for each task in `scores`. Higher is better."""
+"""The base of scorers, which leave one number for each task in `scores`, and their use."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Generator, Sequence
 from enum import Enum
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ..runtime.controller import Controller, Steps
+from scaffold_cpu import RequestError
+
+from ..runtime.controller import Controller, Step, Steps
 from ..tasks.task import GenerationTask
+
+SCORE_TEMPERATURE = 0.2
 
 
 class NativeRewardController(Controller):
@@ -61,3 +66,34 @@ def log_probability_right(logits: NDArray[np.float64]) -> NDArray[np.float64]:
     margin = logits[:, 0] if logits.shape[1] == 1 else logits[:, 1] - logits[:, 0]
     log_sigmoid: NDArray[np.float64] = -np.logaddexp(0, -margin)
     return log_sigmoid
+
+
+def scored(
+    scorer: Controller, tasks: Sequence[GenerationTask], /, **kwargs: Any
+) -> Generator[Step, None, list[float]]:
+    """Run `scorer`, and give what it made of `tasks`."""
+    # A subclass with a `process` of its own may read every row of logits.
+    if type(scorer).process is NativeRewardController.process:
+        kwargs["only_scores"] = True
+    try:
+        yield from scorer.process(tasks, **kwargs)
+    except RequestError as error:
+        # The error would speak of "the prompt", which here is a question and a whole sample.
+        raise type(error)(f"{type(scorer).__name__} cannot score a sample: {error}") from error
+    scores = getattr(scorer, "scores", None)
+    if scores is None or len(scores) != len(tasks):
+        raise ValueError(
+            f"{type(scorer).__name__} did not leave one score for each task: "
+            "is its worker a reward model?"
+        )
+    if any(math.isnan(score) for score in scores):
+        raise ValueError(f"{type(scorer).__name__} gave a score that is NaN")
+    return [float(score) for score in scores]
+
+
+def weights_of(scores: Sequence[float], temperature: float) -> list[float]:
+    """A softmax, scaled to a mean of 1. So scores may be negative, or even infinite."""
+    best = max(scores)
+    weights = [1.0 if score == best else math.exp((score - best) / temperature) for score in scores]
+    mean = sum(weights) / len(weights)
+    return [weight / mean for weight in weights]

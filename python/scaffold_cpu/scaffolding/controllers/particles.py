@@ -7,14 +7,13 @@ from collections.abc import Mapping, Sequence
 from itertools import accumulate
 from typing import Any
 
-from scaffold_cpu.records.checks import require_positive
+from scaffold_cpu.records import require_above_zero, require_positive
 
+from ..runtime.branches import current_scope
 from ..runtime.controller import Controller, Steps
-from ..runtime.scope import current_scope
 from ..runtime.tracing.notes import note
-from ..tasks.task import GenerationTask, adopt_output
-from .checks import require_above_zero
-from .scores import SCORE_TEMPERATURE, scored, weights_of
+from ..tasks.task import GenerationTask
+from .native_reward import SCORE_TEMPERATURE, scored, weights_of
 from .steps import MAX_STEP_TOKENS, STEP_SEPARATOR, StepSearch, has_ended, is_lost
 
 _Particle = tuple[float, GenerationTask]
@@ -62,8 +61,7 @@ class ParticleFilterController(StepSearch):
             depth += 1
 
         swarm.sort(key=lambda particle: (is_lost(particle[1]), -particle[0]))
-        adopt_output(tasks[0], swarm[0][1])
-        tasks[0].customized_result_fields.update(steps=depth, scores=[score for score, _ in swarm])
+        self._conclude(tasks[0], swarm[0][1], steps=depth, scores=[score for score, _ in swarm])
 
     def _redrawn(self, swarm: list[_Particle], offset: float) -> list[_Particle]:
         """Evenly spaced draws: independent ones would lose good texts by bad luck alone."""

@@ -1,7 +1,8 @@
-"""Scorers that use a reward model, in the format that it was trained on, or no model at all."""
+"""The scorers: a reward model in the format that it was trained on, a judge, or confidence."""
 
 import hashlib
 import math
+import warnings
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,13 +11,18 @@ from typing import Any
 
 import numpy as np
 
+from scaffold_cpu.text import markers_of, open_markers, thinking_variables
+
 from ..runtime.controller import Steps
-from ..tasks.prompts import conversation_behind, rendered
-from ..tasks.task import GenerationTask
+from ..tasks.prompts import chat_prompt, conversation_behind, rendered
+from ..tasks.task import GenerationTask, split_output
 from .native_reward import NativeRewardController, label_logits, log_probability_right, token_score
 
 # The system prompt that Qwen2.5-Math-PRM was trained with.
 _QWEN_SYSTEM_PROMPT = "Please reason step by step, and put your final answer within \\boxed{}."
+# The most that OpenAI-style servers report.
+_TOP_LOGPROBS = 20
+_NEW_TURN = {"add_generation_prompt": True, "continue_final_message": False}
 
 
 @dataclass(frozen=True)
@@ -130,7 +136,7 @@ class PRMController(_MarkedTextController):
         if not self.split_steps:
             return _Input(text, token_ids, [len(token_ids) - 1])
         (separator,) = self._encode(self.separate_token)
-        # The last ones only: transformers' tokenizers find the separator in a question too.
+        # Take the last separators only: transformers' tokenizers find one in a question too.
         ends = [at for at, token in enumerate(token_ids) if token == separator][-len(steps) :]
         if len(ends) != len(steps):
             raise ValueError(f"separate_token {self.separate_token!r} merges with the text near it")
@@ -194,3 +200,82 @@ def _confidence(task: GenerationTask) -> float:
 
 def _split(text: str, step_token: str) -> list[str]:
     return [step for step in text.split(step_token) if step.strip()] or [""]
+
+
+class JudgeController(NativeRewardController):
+    """Scores by the probability of "yes", as against "no", when the model is asked about a text.
+
+    `tokenizer` is that of the chat model tagged `REWARD`, which may be the generator itself.
+    `question` is asked of a text that has ended, and `step_question` of one that has not. It is
+    the next turn of the same conversation, so a generator finds all but that in its cache.
+    """
+
+    _shared = ("tokenizer",)
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        *,
+        question: str = "Is your answer correct? Reply Yes or No.",
+        step_question: str = "Is your reasoning correct so far? Reply Yes or No.",
+    ) -> None:
+        super().__init__()
+        if not tokenizer.chat_template:
+            raise ValueError("a judge needs a chat template: use an instruction-tuned model")
+        self.tokenizer = tokenizer
+        self.question = question
+        self.step_question = step_question
+
+    def process(self, tasks: Sequence[Any], **kwargs: Any) -> Steps:
+        self.scores = None
+        requests = [self._request(task) for task in tasks]
+        yield requests
+        self.scores = [self._verdict(request) for request in requests]
+
+    def _request(self, task: GenerationTask) -> GenerationTask:
+        conversation = conversation_behind(task, "JudgeController")
+        split = split_output(task)
+        question = self.step_question if task.finish_reason is None else self.question
+        messages = conversation.followed_by(
+            split.thinking if split.unfinished else split.reply, question
+        )
+        options = {**conversation.template_options, **thinking_variables("none"), **_NEW_TURN}
+        prompt = chat_prompt(self.tokenizer, messages, **options)
+        token_ids = self.tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
+        return GenerationTask(
+            worker_tag=self.WorkerTag.REWARD,
+            input_tokens=[*token_ids, *self._start_of_reply(token_ids)],
+            max_tokens=1,
+            temperature=0.0,
+            num_logprobs=_TOP_LOGPROBS,
+        )
+
+    def _start_of_reply(self, prompt_ids: list[int]) -> list[int]:
+        """Some templates open the thinking whatever they are told, and some replies have a head."""
+        if markers := open_markers(self.tokenizer.decode(prompt_ids)):
+            text = markers.closing
+        elif hasattr(self.tokenizer, "token_to_id"):
+            text = markers_of(self.tokenizer).reply_start
+        else:
+            return []
+        return list(self.tokenizer.encode(text, add_special_tokens=False))
+
+    def _verdict(self, request: GenerationTask) -> float:
+        if not request.logprobs:
+            raise ValueError("a judge needs a chat model, on a worker that reports logprobs")
+        chances = {"yes": 0.0, "no": 0.0}
+        for token, each in request.logprobs[0].items():
+            # A server names tokens by their text.
+            word = token if isinstance(token, str) else self.tokenizer.decode([token])
+            if (word := word.strip().lower()) in chances:
+                chances[word] += math.exp(each.logprob)
+        if not any(chances.values()):
+            warnings.warn(
+                "neither yes nor no is among the judge's likeliest tokens, so it scores 0.5: "
+                "use another model or question",
+                stacklevel=1,
+            )
+        # A word that is not listed is at most as likely as the last one that is.
+        least = math.exp(min(each.logprob for each in request.logprobs[0].values()))
+        yes, no = (chance or least for chance in chances.values())
+        return yes / (yes + no) if yes != no else 0.5

@@ -6,15 +6,15 @@ from collections.abc import Generator, Mapping, Sequence
 from typing import Any
 
 from scaffold_cpu import Tokenizer
-from scaffold_cpu.records.checks import require_positive
-from scaffold_cpu.text.thinking import split_thinking, without_special_tokens
+from scaffold_cpu.records import require_positive, stop_strings
+from scaffold_cpu.text import split_thinking, without_special_tokens
 
+from ..runtime.branches import fork
 from ..runtime.controller import Controller, Step, only_task
-from ..runtime.forking import fork
-from ..tasks.conversation import with_conversation
-from ..tasks.prompts import prompt_token_ids
+from ..runtime.tracing.notes import mark_samples
+from ..tasks.prompts import prompt_token_ids, with_conversation
 from ..tasks.settings import refuse_guide, sampling_settings
-from ..tasks.task import GenerationTask, has_reply
+from ..tasks.task import GenerationTask, adopt_output, has_reply
 from .native import NativeGenerationController
 
 STEP_SEPARATOR = "\n\n"
@@ -57,6 +57,11 @@ class StepSearch(NativeGenerationController):
             raise ValueError(f"{method} cannot echo the prompt")
         return Tree(root, self.tokenizer, self.step_separator, self.max_step_tokens)
 
+    def _conclude(self, task: GenerationTask, best: GenerationTask, **metadata: Any) -> None:
+        adopt_output(task, best)
+        mark_samples(self, task, best)
+        task.customized_result_fields.update(metadata)
+
 
 def has_ended(node: GenerationTask) -> bool:
     return node.finish_reason is not None
@@ -78,8 +83,7 @@ class Tree:
         self._prompt_ids = prompt_token_ids(task, tokenizer)
         self._settings = sampling_settings(task)
         self._max_tokens: int = self._settings.get("max_tokens", _DEFAULT_MAX_TOKENS)
-        stop = self._settings.get("stop") or []
-        self._stops: list[str] = [stop] if isinstance(stop, str) else list(stop)
+        self._stops: list[str] = list(stop_strings(self._settings.get("stop")))
         self._steps_taken = 0
         self.root = GenerationTask(
             input_str=task.input_str,
@@ -129,15 +133,15 @@ class Tree:
         found = [reply.index(stop) for stop in self._stops if stop in reply]
         cut = len(text) - len(reply) + min(found) if found else None
         node.output_str = text[:cut]
-        no_room = step.finish_reason == "length" and len(step.output_tokens) != step.max_tokens
+        is_full = step.finish_reason == "length" and len(step.output_tokens) != step.max_tokens
         if ended or cut is not None:
             node.finish_reason = "stop"
-        elif no_room or len(node.output_tokens) >= self._max_tokens:
+        elif is_full or len(node.output_tokens) >= self._max_tokens:
             node.finish_reason = "length"
         return node
 
     def _decode(self, token_ids: list[int]) -> str:
-        # After the prompt's last token, or some tokenizers would drop a leading space.
+        # Decode with the prompt's last token, or some tokenizers would drop a leading space.
         lead, skip = self._prompt_ids[-1:], self._settings.get("skip_special_tokens", True)
         if skip and isinstance(self._tokenizer, Tokenizer):
             token_ids, skip = without_special_tokens(self._tokenizer, token_ids), False

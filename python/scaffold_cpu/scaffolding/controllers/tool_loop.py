@@ -4,11 +4,12 @@ from collections.abc import Generator, Sequence
 from enum import Enum
 from typing import Any
 
-from scaffold_cpu.records.checks import require_positive
+from scaffold_cpu.llm import Prompt
+from scaffold_cpu.records import require_positive
 
 from ..runtime.controller import Controller, Step, Steps, only_task
 from ..tasks.messages import ToolMessage
-from ..tasks.task import ChatTask, MCPCallTask, Prompt, ScaffoldingOutput
+from ..tasks.task import ChatTask, MCPCallTask, ScaffoldingOutput
 
 # With this tool, upstream's agents say that they are done.
 _LAST_TOOL = "complete_task"

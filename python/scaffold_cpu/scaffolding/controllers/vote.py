@@ -1,22 +1,43 @@
-"""Self-consistency: sample several times and take the commonest answer."""
+"""Self-consistency: sample several times and take the commonest answer. Two variants follow."""
 
 import copy
 import warnings
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 from typing import Any, ClassVar
 
-from scaffold_cpu.records.checks import require_positive
+from scaffold_cpu.answers import (
+    AnswerGroup,
+    Calls,
+    ExtractAnswer,
+    Extractor,
+    SameAnswer,
+    ballot,
+    same_value,
+    short_labels,
+    tally,
+)
+from scaffold_cpu.records import require_above_zero, require_positive
 
-from .. import answers
-from ..answers import AnswerGroup, ExtractAnswer, SameAnswer
-from ..answers.calls import Calls
-from ..answers.extract import Extractor
-from ..answers.votes import short_labels
-from ..runtime.controller import Controller, Steps
-from ..runtime.forking import fork
+from ..runtime.branches import fork
+from ..runtime.controller import Controller, Step, Steps
+from ..runtime.tracing.notes import mark_samples
+from ..runtime.tracing.recorder import Ballot
 from ..tasks.prompts import question_of
 from ..tasks.settings import has_guide
-from ..tasks.task import GenerationTask, adopt_output, calls_of, split_output
+from ..tasks.task import (
+    GenerationTask,
+    StreamGenerationTask,
+    adopt_output,
+    calls_of,
+    is_open_stream,
+    split_output,
+)
+from .native import as_streams, cancel_streams, require_started
+from .native_reward import SCORE_TEMPERATURE, scored, weights_of
+
+Drawing = Generator[Step, None, Sequence[GenerationTask]]
+# Samples are compared this often. A shorter step cancels sooner and wakes the loop more.
+_STEP_TOKENS = 8
 
 
 class MajorityVoteController(Controller):
@@ -37,8 +58,8 @@ class MajorityVoteController(Controller):
         generation_controller: Controller,
         default_sample_num: int = 1,
         *,
-        extract_answer: ExtractAnswer = answers.ballot,
-        same_answer: SameAnswer = answers.same_answer,
+        extract_answer: ExtractAnswer = ballot,
+        same_answer: SameAnswer = same_value,
     ) -> None:
         super().__init__()
         require_positive(default_sample_num=default_sample_num)
@@ -46,6 +67,7 @@ class MajorityVoteController(Controller):
         self.default_sample_num = default_sample_num
         self.extract_answer = extract_answer
         self.same_answer = same_answer
+        self._ballots: dict[int, Ballot] = {}
 
     def process(
         self,
@@ -58,12 +80,15 @@ class MajorityVoteController(Controller):
         sample_num = self.default_sample_num if sample_num is None else sample_num
         require_positive(sample_num=sample_num)
         candidates = [copy.deepcopy(list(tasks)) for _ in range(sample_num)]
-        yield from self._sample(candidates, kwargs | (generation_kwargs or {}))
+        self._ballots = {}
+        drawn = yield from self._sample(candidates, kwargs | (generation_kwargs or {}))
 
         warn_if_copies([tasks[0] for tasks in candidates])
         index, answer = self.majority_vote(candidates, **majority_vote_kwargs or {})
         for task, winner in zip(tasks, candidates[index], strict=True):
             adopt_output(task, winner)
+        ballots = [self._ballots.get(id(sample)) for sample in drawn]
+        mark_samples(self, tasks[0], candidates[index][0], drawn, ballots)
         tasks[0].customized_result_fields.update(
             answer=answer, samples=sample_num, counted=len(candidates)
         )
@@ -82,20 +107,23 @@ class MajorityVoteController(Controller):
         """(index of the winning sample, its answer), which is None if every sample abstains."""
         samples = [tasks[0] for tasks in candidates_tasks]
         groups = self._tally(samples)
-        is_default = self.extract_answer is answers.ballot
+        is_default = self.extract_answer is ballot
         labels = short_labels(groups) if is_default else [group.answer for group in groups]
         finished = (at for at, sample in enumerate(samples) if not split_output(sample).unfinished)
         index, answer = (groups[0].samples[0], labels[0]) if groups else (next(finished, 0), None)
         votes = [(label, group.votes) for label, group in zip(labels, groups, strict=True)]
         samples[index].customized_result_fields["votes"] = votes
+        for number, (label, group) in enumerate(zip(labels, groups, strict=True)):
+            self._ballots |= {id(samples[at]): (label, number) for at in group.samples}
         return index, answer
 
-    def _sample(self, candidates: list[list[Any]], kwargs: dict[str, Any]) -> Steps:
-        """Generate for the candidates. An override may remove those that are not to vote."""
+    def _sample(self, candidates: list[list[Any]], kwargs: dict[str, Any]) -> Drawing:
+        """Give every sample drawn. An override may remove the candidates that are not to vote."""
         yield fork(self.generation_controller, candidates, kwargs=kwargs)
+        return [tasks[0] for tasks in candidates]
 
     def _tally(self, samples: Sequence[GenerationTask]) -> list[AnswerGroup]:
-        return answers.tally(map(self._answer_of, samples), self.same_answer)
+        return tally(map(self._answer_of, samples), self.same_answer)
 
     def _top_two(self, samples: Sequence[GenerationTask]) -> tuple[float, float]:
         """The votes of the leader and of the runner-up."""
@@ -124,3 +152,71 @@ def warn_if_copies(samples: Sequence[GenerationTask]) -> None:
         warnings.warn(
             "the samples are copies of one greedy output: set a temperature above 0", stacklevel=1
         )
+
+
+class EarlyVoteController(MajorityVoteController):
+    """Cancels the unfinished samples once they could not change the winner, even all together.
+
+    So the answer is always that of a full vote on the same samples.
+    """
+
+    def _sample(self, candidates: list[list[Any]], kwargs: dict[str, Any]) -> Drawing:
+        samples = as_streams(candidates, _STEP_TOKENS)
+        yield fork(self.generation_controller, [[sample] for sample in samples], kwargs=kwargs)
+        require_started(samples, self.generation_controller)
+
+        finished: list[StreamGenerationTask] = []
+        while running := [sample for sample in samples if is_open_stream(sample)]:
+            # The lead changes only when a sample ends, and comparing answers can be slow.
+            if len(finished) + len(running) < len(samples):
+                finished = [sample for sample in samples if not is_open_stream(sample)]
+                first, second = self._top_two(finished)
+                if first - second > len(running):
+                    yield from cancel_streams(running)
+                    break
+            yield running
+        candidates[:] = [[sample] for sample in samples if not sample.cancel_flag]
+        return samples
+
+
+class WeightedVoteController(MajorityVoteController):
+    """After Taubenfeld et al., 2025, "Confidence Improves Self-Consistency in LLMs".
+
+    A sample's vote weighs `exp(score / score_temperature)`, scaled to a mean of 1.
+    So a high temperature gives a plain vote, and a low one best-of-N. If the samples agree, none
+    is scored. Otherwise the result's metadata also has their `scores`.
+    """
+
+    _inner = ("generation_controller", "scorer")
+
+    def __init__(
+        self,
+        generation_controller: Controller,
+        scorer: Controller,
+        default_sample_num: int = 8,
+        *,
+        score_temperature: float = SCORE_TEMPERATURE,
+        **answer_hooks: Any,
+    ) -> None:
+        super().__init__(generation_controller, default_sample_num, **answer_hooks)
+        require_above_zero(score_temperature=score_temperature)
+        self.scorer = scorer
+        self.score_temperature = score_temperature
+
+    def _sample(self, candidates: list[list[Any]], kwargs: dict[str, Any]) -> Drawing:
+        samples = yield from super()._sample(candidates, kwargs)
+        groups = super()._tally(samples)
+        if len(groups) < 2:
+            return samples
+        scores = yield from scored(self.scorer, samples)
+        # Only voters are weighed: beside a high-scoring abstainer, their weights could underflow.
+        voters = [index for group in groups for index in group.samples]
+        weights = weights_of([scores[index] for index in voters], self.score_temperature)
+        for index, weight in zip(voters, weights, strict=True):
+            vars(samples[index])["vote_weight"] = weight
+            samples[index].customized_result_fields["scores"] = scores
+        return samples
+
+    def _tally(self, samples: Sequence[GenerationTask]) -> list[AnswerGroup]:
+        weights = [getattr(sample, "vote_weight", 1) for sample in samples]
+        return tally(map(self._answer_of, samples), self.same_answer, weights)

@@ -1,14 +1,21 @@
-"""Task collections: observers of every task that a controller yields."""
+"""Task collections, which observe every task that a controller yields, and their decorators."""
 
 import functools
+import itertools
+import os
 import time
+from collections import defaultdict
 from collections.abc import Callable, Generator, Iterable, Sequence
+from enum import Enum
 from typing import Any, ClassVar, TypeVar
 
-from ..tasks.task import ChatTask, Task, is_open_stream
-from .controller import Controller, ParallelProcess, Step, resume
+from ..tasks.task import ChatTask, DropKVCacheTask, Task
+from .controller import Controller, ParallelProcess, Step, Steps, resume
+from .tracing.snapshots import TokenCount
 
 ControllerType = TypeVar("ControllerType", bound=type[Controller])
+_MARKERS_VARIABLE = "ENABLE_SUB_REQUEST_MARKER"
+_top_level_ids, _inner_ids = itertools.count(), itertools.count()
 
 
 class TaskCollection:
@@ -75,59 +82,21 @@ def with_task_collection(
     return decorate
 
 
-class TokenBaseline:
-    """A task's counts before a yield, to tell afterwards what that yield added."""
-
-    def __init__(self, task: Task) -> None:
-        self._task = task
-        self._total: int = getattr(task, "generated_tokens", 0)
-        self._length = _output_length(task)
-        self._was_stream = is_open_stream(task) or getattr(task, "end_flag", False)
-        # A stream's list grows in place only if nobody else holds it.
-        self._tokens = None if self._was_stream else getattr(task, "output_tokens", None)
-
-    @property
-    def received(self) -> int:
-        """How many new tokens the output has."""
-        tokens = getattr(self._task, "output_tokens", None)
-        # A stream adds to its output and a reward model leaves it alone. Others replace it.
-        kept = self._was_stream or (tokens is not None and tokens is self._tokens)
-        return _output_length(self._task) - (self._length if kept else 0)
-
-    @property
-    def generated(self) -> int:
-        """With those that a cancel threw away, if the worker keeps a total."""
-        total: int = getattr(self._task, "generated_tokens", 0)
-        return total - self._total if total else self.received
-
-
 class GenerationTokenCounter(TaskCollection):
     """Counts generated tokens, whether tasks are fresh, reused, streamed or cancelled."""
 
     def __init__(self) -> None:
         self.generation_token_count = 0
         # By task, because parallel branches interleave their yields.
-        self._baselines: dict[int, TokenBaseline] = {}
+        self._before: dict[int, TokenCount] = {}
 
     def before_yield(self, tasks: Sequence[Task]) -> None:
-        self._baselines.update((id(task), TokenBaseline(task)) for task in tasks)
+        self._before.update((id(task), TokenCount(task)) for task in tasks)
 
     def after_yield(self, tasks: Sequence[Task]) -> None:
         for task in tasks:
-            if baseline := self._baselines.pop(id(task), None):
-                self.generation_token_count += self._new_tokens(task, baseline)
-
-    def _new_tokens(self, task: Task, baseline: TokenBaseline) -> int:
-        return baseline.generated
-
-
-class ReceivedTokenCounter(GenerationTokenCounter):
-    """Leaves out what a cancel threw away, so the count does not vary with timing."""
-
-    def _new_tokens(self, task: Task, baseline: TokenBaseline) -> int:
-        # A server may count its tokens without listing them.
-        listed = getattr(task, "output_tokens", None) is not None
-        return baseline.received if listed else baseline.generated
+            if before := self._before.pop(id(task), None):
+                self.generation_token_count += before.generated()
 
 
 class ChatTokenCounter(TaskCollection):
@@ -181,6 +150,78 @@ class TaskTimer(TaskCollection):
         return TaskTimer.statistics
 
 
-def _output_length(task: Task) -> int:
-    tokens = getattr(task, "output_tokens", None)
-    return len(tokens) if tokens else getattr(task, "completion_tokens_num", 0)
+class DropKVCacheWorkerTag(Enum):
+    DROP_KV_CACHE = "drop_kv_cache"
+
+
+def drop_kv_cache_scope() -> Callable[[ControllerType], ControllerType]:
+    """When `process` ends, yield a `DropKVCacheTask` for each chat that no inner scope dropped."""
+
+    def decorate(controller_cls: Any) -> Any:
+        plain_process = controller_cls.process
+
+        @functools.wraps(plain_process)
+        def process(self: Controller, *args: Any, **options: Any) -> Steps:
+            seen = _OpenChats()
+            yield from observe(plain_process(self, *args, **options), seen)
+            if chats := seen.by_id.values():
+                yield [DropKVCacheTask(chat, DropKVCacheWorkerTag.DROP_KV_CACHE) for chat in chats]
+
+        controller_cls.process = process
+        return controller_cls
+
+    return decorate
+
+
+class _OpenChats(TaskCollection):
+    def __init__(self) -> None:
+        self.by_id: dict[int, ChatTask] = {}
+
+    def before_yield(self, tasks: Sequence[Task]) -> None:
+        for task in tasks:
+            if isinstance(task, ChatTask):
+                self.by_id[id(task)] = task
+            elif isinstance(task, DropKVCacheTask):
+                self.by_id.pop(id(task.chat_task), None)
+
+
+def sub_request_node(
+    node_name: str, is_top_level: bool = False
+) -> Callable[[ControllerType], ControllerType]:
+    """Add (`node_name`, a number) to the `sub_request_markers` of the controller's chats.
+
+    As upstream, only if the environment has ENABLE_SUB_REQUEST_MARKER=1.
+    """
+    return with_task_collection(
+        "sub_request_marker", _Marker, node_name=node_name, is_top_level=is_top_level
+    )
+
+
+class _Marker(TaskCollection):
+    """A chat's markers run from the chat itself outwards. Each node numbers its children from 0."""
+
+    def __init__(self, node_name: str, is_top_level: bool) -> None:
+        self._name, self._is_top_level = node_name, is_top_level
+        self._id: int | None = None
+        self._children: defaultdict[str, dict[int, int]] = defaultdict(dict)
+
+    def before_yield(self, tasks: Sequence[Task]) -> None:
+        if os.environ.get(_MARKERS_VARIABLE) != "1":
+            return
+        # The id is taken on first use, or every clone would have its prototype's.
+        if self._id is None:
+            self._id = next(_top_level_ids if self._is_top_level else _inner_ids)
+        for chat in (task for task in tasks if isinstance(task, ChatTask)):
+            # A turn that failed has left its markers behind.
+            if chat.unique_id is None or self._name in dict(chat.sub_request_markers[-1:]):
+                chat.unique_id = next(_inner_ids)
+                chat.sub_request_markers = [("LeafNode", chat.unique_id)]
+            child, child_id = chat.sub_request_markers.pop()
+            numbers = self._children[child]
+            number = numbers.setdefault(child_id, len(numbers))
+            chat.sub_request_markers += [(child, number), (self._name, self._id)]
+
+    def after_yield(self, tasks: Sequence[Task]) -> None:
+        for task in tasks:
+            if isinstance(task, ChatTask):
+                task.unique_id = None

@@ -6,8 +6,10 @@ import inspect
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, TypeVar, Union
 
-from ..tasks.task import GenerationTask, Prompt, ScaffoldingOutput, Task
-from .tracing.notes import name_branch, note_scores
+from scaffold_cpu.llm import Prompt
+
+from ..tasks.task import GenerationTask, ScaffoldingOutput, Task
+from .tracing.notes import note_scores, running
 
 Step = Union[Sequence[Task], "ParallelProcess"]
 Steps = Generator[Step, None, None]
@@ -29,7 +31,7 @@ class Controller:
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        # Here, because any controller may delegate to this one, where the runtime cannot look.
+        # Methods are wrapped here, since the runtime cannot see one controller call another.
         for name in ("process", "generate"):
             method = vars(cls).get(name)
             if inspect.isfunction(method) and not inspect.isgeneratorfunction(method):
@@ -44,7 +46,7 @@ class Controller:
         """An independent copy, for one request or one branch."""
         inner = (getattr(self, name) for name in self._inner)
         shared = [getattr(self, name) for name in self._shared]
-        # A tokenizer of any library. Workers and models see to their own sharing.
+        # Tokenizers of any library are shared. Workers and models define `__deepcopy__`.
         shared += [item for item in vars(self).values() if hasattr(item, "apply_chat_template")]
         copies = {id(item): item.clone() for item in inner} | {id(item): item for item in shared}
         return copy.deepcopy(self, copies)
@@ -113,8 +115,8 @@ def _traced(process: Callable[..., Any]) -> Callable[..., Any]:
     """The runtime sees only tasks. This shows the trace whose they are, and a scorer's scores."""
 
     def watched(controller: Controller, tasks: object, steps: Any) -> Any:
-        name_branch(controller)
-        value = yield from steps
+        with running(controller):
+            value = yield from steps
         note_scores(controller, tasks)
         return value
 
@@ -135,7 +137,7 @@ def _requiring_steps(method: Callable[..., Any]) -> Callable[..., Any]:
         if isinstance(steps, Iterable) and not isinstance(steps, str):
             return steps
         if inspect.iscoroutine(steps):
-            steps.close()  # Or Python would also warn that it was never awaited.
+            steps.close()  # Closed, so that Python does not warn that it was never awaited.
         raise TypeError(
             f"{method.__qualname__}() must be a generator, but it returned "
             f"{type(steps).__name__}: make it a plain `def` that has `yield tasks` or "

@@ -6,19 +6,21 @@ import threading
 import uuid
 import weakref
 from asyncio import CancelledError
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Generator, Hashable, Mapping, Sequence
 from typing import Any, overload
 
-from scaffold_cpu.records.checks import require_positive
+from scaffold_cpu import RequestError
+from scaffold_cpu.llm import Prompt
+from scaffold_cpu.records import require_positive
 
-from ..tasks.task import Prompt
+from ..tasks.settings import apply_settings
+from ..tasks.task import GenerationTask, ScaffoldingOutput
+from .branches import ExecutionScope, check_seed, default_seed
 from .collections import TaskCollection, observe
-from .controller import Controller
+from .controller import Controller, Step
 from .loops import call_soon, run_loop, stop_loop
-from .request import Request, distinct
+from .request import RequestRunner, distinct
 from .result import AbortedError, ScaffoldingResult
-from .scope import ExecutionScope
-from .seeds import check_seed, default_seed
 from .tracing.recorder import Recorder
 from .tracing.trace import Trace
 from .worker import Worker
@@ -65,7 +67,53 @@ class ScaffoldingLlm:
 
     def generate_async(self, prompt: Prompt, **kwargs: Any) -> ScaffoldingResult:
         """Queue a prompt, as text or token ids. `kwargs` go to the controller."""
-        return submit(self, prompt, kwargs)
+        return self.submit(prompt, kwargs)
+
+    def submit(
+        self,
+        prompt: Prompt,
+        kwargs: Mapping[str, Any] | None = None,
+        *,
+        seed: int | None = None,
+        controller: Controller | None = None,
+        overrides: Mapping[str, Any] | None = None,
+        implied: Mapping[str, Any] | None = None,
+        collections: Mapping[str, TaskCollection] | None = None,
+    ) -> ScaffoldingResult:
+        """Queue a request that has a seed, a controller, settings or observers of its own.
+
+        `overrides` and `implied` are fields of `SamplingParams` for the first task. A controller
+        that makes that task itself refuses the former, and does without the latter.
+        """
+        request_id = uuid.uuid4().hex
+        result = ScaffoldingResult(
+            request_id, lambda: call_soon(self.loop, self._abort, request_id)
+        )
+        recorder = Recorder(prompt, self._seed if seed is None else seed)
+        result._thread, result.trace = self._thread, Trace(recorder)
+
+        async def answer() -> None:
+            async with self._slots:
+                clone = recorder.controller = (controller or self.prototype_controller).clone()
+                steps = _first_steps(clone, prompt, kwargs or {}, overrides or {}, implied or {})
+                for collection in (collections or {}).values():
+                    steps = observe(steps, collection)
+                runner = RequestRunner(self.workers, result._publish, recorder)
+                if (output := await runner.run(steps, ExecutionScope(request_id))) is not None:
+                    result.outputs = [output]
+                if self._output_task_collection or collections:
+                    result.task_collections = {
+                        **getattr(clone, "task_collections", {}),
+                        **(collections or {}),
+                    }
+
+        with self._lock:
+            if self._closed:
+                raise RuntimeError("this ScaffoldingLlm has been shut down")
+            if not self._thread.is_alive():
+                raise RuntimeError("a ScaffoldingLlm does not survive fork(): use spawn")
+            self.loop.call_soon_threadsafe(self._start, result, recorder, answer)
+        return result
 
     @overload
     def generate(self, prompts: Prompt, **kwargs: Any) -> ScaffoldingResult: ...
@@ -111,7 +159,12 @@ class ScaffoldingLlm:
     def __exit__(self, *exc_info: object) -> None:
         self.shutdown()
 
-    def _start(self, result: ScaffoldingResult, recorder: Recorder, *arguments: Any) -> None:
+    def _start(
+        self,
+        result: ScaffoldingResult,
+        recorder: Recorder,
+        answer: Callable[[], Coroutine[Any, Any, None]],
+    ) -> None:
         # A callback, because a task that is cancelled before it starts runs none of its code.
         def end(job: "asyncio.Task[None]") -> None:
             del self._running[result.id]
@@ -121,36 +174,14 @@ class ScaffoldingLlm:
             try:
                 recorder.finish(result.outputs[0], CancelledError() if job.cancelled() else error)
             finally:
+                result.generated_tokens = recorder.total("generated_tokens")
                 result._finish(error)
 
-        self._running[result.id] = self.loop.create_task(self._answer(result, recorder, *arguments))
+        self._running[result.id] = self.loop.create_task(answer())
         self._running[result.id].add_done_callback(end)
 
-    async def _answer(
-        self,
-        result: ScaffoldingResult,
-        recorder: Recorder,
-        prompt: Prompt,
-        kwargs: dict[str, Any],
-        collections: dict[str, TaskCollection],
-    ) -> None:
-        async with self._slots:
-            controller = self.prototype_controller.clone()
-            steps = controller.generate(prompt, **kwargs)
-            for collection in collections.values():
-                steps = observe(steps, collection)
-            request = Request(self.workers, result._publish, recorder)
-            try:
-                output = await request.run(steps, ExecutionScope(result.id))
-            finally:
-                result.generated_tokens = request.generated_tokens
-            if output is not None:
-                result.outputs = [output]
-            if self._output_task_collection or collections:
-                result.task_collections = getattr(controller, "task_collections", {}) | collections
-
     def _abort(self, request_id: str) -> None:
-        # Once only: a second cancel would interrupt the cleaning up after the first.
+        # Cancel only once: a second cancel would interrupt the clean-up after the first.
         if request_id in self._running and request_id not in self._aborted:
             self._aborted.add(request_id)
             self._running[request_id].cancel()
@@ -164,25 +195,21 @@ class ScaffoldingLlm:
                 await worker.async_shutdown()
 
 
-def submit(
-    llm: ScaffoldingLlm,
+def _first_steps(
+    controller: Controller,
     prompt: Prompt,
-    kwargs: dict[str, Any],
-    seed: int | None = None,
-    collections: dict[str, TaskCollection] | None = None,
-) -> ScaffoldingResult:
-    """Queue a request that has a seed, and observers, of its own."""
-    request_id, seed = uuid.uuid4().hex, llm._seed if seed is None else seed
-    result = ScaffoldingResult(request_id, lambda: call_soon(llm.loop, llm._abort, request_id))
-    result._thread = llm._thread
-    recorder = Recorder(seed)
-    result.trace = Trace(recorder)
-    with llm._lock:
-        if llm._closed:
-            raise RuntimeError("this ScaffoldingLlm has been shut down")
-        if not llm._thread.is_alive():
-            raise RuntimeError("a ScaffoldingLlm does not survive fork(): use spawn")
-        llm.loop.call_soon_threadsafe(
-            llm._start, result, recorder, prompt, kwargs, collections or {}
-        )
-    return result
+    kwargs: Mapping[str, Any],
+    overrides: Mapping[str, Any],
+    implied: Mapping[str, Any],
+) -> Generator[Step, None, ScaffoldingOutput | None]:
+    if type(controller).generate is not Controller.generate or not (overrides or implied):
+        if overrides:
+            names = ", ".join(overrides)
+            raise RequestError(f"this strategy makes its own tasks, so it cannot use {names}")
+        return (yield from controller.generate(prompt, **kwargs))
+    task, settings = GenerationTask.create_from_prompt(prompt), {**implied, **overrides}
+    # In a field, None would mean unset, and so would not lift the worker's limit.
+    task.custom_sampling_params = {name: None for name in settings if settings[name] is None}
+    apply_settings(task, settings)
+    yield from controller.process([task], **kwargs)
+    return task.create_scaffolding_output()

@@ -1,10 +1,15 @@
-"""An event loop on a thread of its own."""
+"""An event loop on a thread of its own, and waiting for it from another."""
 
 import asyncio
+import math
 import threading
+import time
 from collections.abc import Callable
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from typing import Any
+
+from scaffold_cpu.llm import WAIT_SLICE_SECONDS
 
 # A handler that blocks the loop must not keep the process from exiting.
 _STOP_SECONDS = 2.0
@@ -42,3 +47,10 @@ def call_soon(loop: asyncio.AbstractEventLoop, function: Callable[..., None], *a
     # A closed loop has nothing left to abort or stop.
     with suppress(RuntimeError):
         loop.call_soon_threadsafe(function, *args)
+
+
+def wait_for(future: "Future[Any]", timeout: float | None) -> None:
+    """A wait that Ctrl-C can interrupt on every platform."""
+    deadline = math.inf if timeout is None else time.monotonic() + timeout
+    while not future.done() and (left := deadline - time.monotonic()) > 0:
+        wait([future], min(left, WAIT_SLICE_SECONDS))

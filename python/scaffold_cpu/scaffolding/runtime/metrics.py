@@ -1,19 +1,26 @@
-"""`TaskMetricsCollector`: a record of each task, gathered across requests."""
+"""Measurements across requests: a record of each task, and a timed set of requests."""
 
+import asyncio
 import json
 import os
 import statistics
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
-from ..tasks.messages import as_dict, parsed_arguments
+from scaffold_cpu.llm import Prompt
+from scaffold_cpu.records import parsed_arguments, require_positive
+
+from ..tasks.messages import as_dict
 from ..tasks.task import ChatTask, MCPCallTask, Task
 from .collections import TaskCollection
+from .llm import ScaffoldingLlm
+from .result import ScaffoldingResult
 
-Record = dict[str, Any]
+TaskRecord = dict[str, Any]
 
 _FIGURES = ("duration_ms", "prompt_tokens", "completion_tokens", "reasoning_tokens", "total_tokens")
 # The attribute of a task in flight that names the collector which is timing it.
@@ -26,7 +33,7 @@ class TaskMetricsCollector(TaskCollection):
     Of nested controllers that have one, the innermost records a task and the others do not.
     """
 
-    statistics: ClassVar[dict[str, list[Record]]] = {}
+    statistics: ClassVar[dict[str, list[TaskRecord]]] = {}
 
     def __init__(
         self,
@@ -61,8 +68,8 @@ class TaskMetricsCollector(TaskCollection):
                     figures = (f"{key}={record[key]:.0f}" for key in _FIGURES if key in record)
                     print(f"[{self.controller_name}]", record["task_type"], *figures)
 
-    def _record(self, task: Task, started: float, old_messages: int) -> Record:
-        record: Record = {
+    def _record(self, task: Task, started: float, old_messages: int) -> TaskRecord:
+        record: TaskRecord = {
             "controller": self.controller_name,
             "task_type": type(task).__name__,
             "duration_ms": 1000 * (time.perf_counter() - started),
@@ -82,13 +89,13 @@ class TaskMetricsCollector(TaskCollection):
         return record
 
     @classmethod
-    def get_statistics(cls, controller_name: str | None = None) -> dict[str, list[Record]]:
+    def get_statistics(cls, controller_name: str | None = None) -> dict[str, list[TaskRecord]]:
         if controller_name is None:
             return cls.statistics
         return {controller_name: cls.statistics.get(controller_name, [])}
 
     @classmethod
-    def get_all_records(cls) -> list[Record]:
+    def get_all_records(cls) -> list[TaskRecord]:
         """Oldest first."""
         records = [record for each in cls.statistics.values() for record in each]
         return sorted(records, key=lambda record: record["timestamp"])
@@ -123,11 +130,11 @@ class TaskMetricsCollector(TaskCollection):
             cls.statistics[controller_name] = []
 
     @staticmethod
-    def get_global_info() -> dict[str, list[Record]]:
+    def get_global_info() -> dict[str, list[TaskRecord]]:
         return TaskMetricsCollector.statistics
 
 
-def _chat_fields(task: ChatTask) -> Record:
+def _chat_fields(task: ChatTask) -> TaskRecord:
     return {
         "prompt_tokens": task.prompt_tokens_num,
         "completion_tokens": task.completion_tokens_num,
@@ -137,3 +144,39 @@ def _chat_fields(task: ChatTask) -> Record:
         "unique_id": task.unique_id,
         "sub_request_markers": list(task.sub_request_markers),
     }
+
+
+@dataclass
+class ScaffoldingBenchRequest:
+    prompt: Prompt
+
+
+async def async_scaffolding_benchmark(
+    scaffolding_llm: ScaffoldingLlm,
+    task_collection_types: Mapping[str, type[TaskCollection]],
+    requests: Iterable[ScaffoldingBenchRequest],
+    concurrency: int,
+) -> tuple[list[ScaffoldingResult], list[float], float]:
+    """Give the results and each one's seconds, in request order, and the total seconds.
+
+    Each result's `task_collections` has a fresh collection of each of the given types.
+    """
+    require_positive(concurrency=concurrency)
+    slots = asyncio.Semaphore(concurrency)
+
+    async def timed(request: ScaffoldingBenchRequest) -> tuple[ScaffoldingResult, float]:
+        async with slots:
+            collections = {name: cls() for name, cls in task_collection_types.items()}
+            started = time.perf_counter()
+            result = await scaffolding_llm.submit(request.prompt, collections=collections)
+            return result, time.perf_counter() - started
+
+    started = time.perf_counter()
+    jobs = [asyncio.create_task(timed(request)) for request in requests]
+    try:
+        outcomes = await asyncio.gather(*jobs)
+    finally:
+        for job in jobs:
+            job.cancel()
+    total = time.perf_counter() - started
+    return [result for result, _ in outcomes], [seconds for _, seconds in outcomes], total

@@ -7,17 +7,15 @@ from dataclasses import replace
 from typing import Any
 
 from ..tasks.task import ScaffoldingOutput, Task, TaskStatus, is_open_stream
-from .collections import GenerationTokenCounter
+from .branches import ExecutionScope, RequestSeeds, current_scope
 from .controller import ParallelProcess, Step, resume
-from .scope import ExecutionScope, current_scope
-from .seeds import RequestSeeds
 from .tracing.recorder import Recorder
 from .worker import TaskError, Worker
 
 _log = logging.getLogger(__name__)
 
 
-class Request:
+class RequestRunner:
     def __init__(
         self,
         workers: Mapping[Hashable, Worker],
@@ -27,13 +25,8 @@ class Request:
         self._recorder = recorder
         self._workers = workers
         self._publish = publish
-        self._counter = GenerationTokenCounter()
         self._seeds = RequestSeeds(recorder.seed)
         self._open_streams: dict[int, Any] = {}
-
-    @property
-    def generated_tokens(self) -> int:
-        return self._counter.generation_token_count
 
     async def run(self, steps: Iterable[Step], scope: ExecutionScope) -> Any:
         """Run a controller to its end and give what it returned. No work outlives this call."""
@@ -72,19 +65,15 @@ class Request:
             branches = zip(step.sub_gens, paths, strict=True)
             await _all(self._run_branch(steps, scope.child(*path)) for steps, path in branches)
         elif isinstance(step, Sequence) and not isinstance(step, str):
-            await _all(self._run_seeded(task, scope) for task in step)
+            await _all(self._run_task(task, scope.branch_path) for task in step)
         else:
             raise TypeError(
                 "a controller must yield a list of tasks or a ParallelProcess, "
                 f"not {type(step).__name__}"
             )
 
-    async def _run_seeded(self, task: Task, scope: ExecutionScope) -> None:
-        with self._seeds.lent(task, scope.branch_path):
-            await self._run_task(task)
-
-    async def _run_task(self, task: Task) -> None:
-        with self._recorder.task(task) as span:
+    async def _run_task(self, task: Task, branch: tuple[int, ...] = ()) -> None:
+        with self._seeds.lent(task, branch), self._recorder.task(task) as span:
             worker = self._worker_for(task)
             if span is not None:
                 span.tokenizer = getattr(worker, "tokenizer", None)
@@ -94,18 +83,16 @@ class Request:
         streaming = getattr(task, "streaming_output_flag", False)
         if streaming:
             task.streaming_output_list = _Forwarder(self._publish)
-        self._counter.before_yield([task])
         try:
             status = await worker.run_task(task)
         finally:
-            self._counter.after_yield([task])
             if streaming:
                 task.streaming_output_list = []
             if is_open_stream(task):
                 self._open_streams[id(task)] = task
             else:
                 self._open_streams.pop(id(task), None)
-        # By value, as upstream has an enum of its own. A handler that returns nothing succeeded.
+        # Statuses compare by value, as upstream has its own enum. None counts as success.
         if getattr(status, "value", status) not in (TaskStatus.SUCCESS.value, None):
             raise TaskError(f"{type(worker).__name__} gave {status} for a {type(task).__name__}")
 

@@ -1,19 +1,19 @@
 """The caller's view of a request to `ScaffoldingLlm`."""
 
 import asyncio
-import os
 import threading
 from collections.abc import AsyncIterator, Callable, Generator, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import Any
 
-from scaffold_cpu.view import notebook_frame, write_page
+from scaffold_cpu.view import notebook_frame, page_html
 
-from ..tasks.task import ScaffoldingOutput
-from .tracing.trace import Trace
-from .viewing import request_page
-from .waiting import wait_for
+from ..tasks.task import ScaffoldingOutput, split_output
+from .loops import wait_for
+from .tracing.snapshots import TOTALS
+from .tracing.trace import Trace, samples_in, total_in
+from .worker import TaskError
 
 
 class AbortedError(RuntimeError):
@@ -93,7 +93,7 @@ class ScaffoldingResult:
 
     def _repr_html_(self) -> str:
         """What Jupyter shows."""
-        return notebook_frame(request_page(self.trace.to_dict(), self.outputs[0]))
+        return notebook_frame(result_page(self))
 
     def __getstate__(self) -> dict[str, Any]:
         if not self.finished:
@@ -141,11 +141,32 @@ class ScaffoldingResult:
             raise
 
 
-def write_result_page(
-    result: ScaffoldingResult, path: str | os.PathLike[str], question: str = ""
-) -> None:
-    """Write the page of a request, whether it succeeded or not."""
-    write_page(path, request_page(result.trace.to_dict(), result.outputs[0], question))
+def answer_in(result: ScaffoldingResult) -> ScaffoldingOutput:
+    """The output of a finished request. A model's empty reply is one; no reply at all is not."""
+    output = result.outputs[0]
+    if not (output.text or output.token_ids or output.finish_reason or "answer" in result.metadata):
+        raise TaskError("the controller left no answer: process() must set tasks[0].output_str")
+    return output
+
+
+def result_page(result: ScaffoldingResult, question: str = "") -> str:
+    """The HTML of a request, whether it succeeded or not."""
+    trace, split = result.trace.to_dict(), split_output(result.outputs[0])
+    metadata = trace["metadata"] if isinstance(trace.get("metadata"), dict) else {}
+    shown = {
+        "index": 0,
+        "question": question,
+        "text": split.text,
+        "thinking": split.reply_start,
+        "answer": metadata.get("answer"),
+        "metadata": metadata,
+        "samples": [each for each in samples_in(trace) if "answer" in each],
+        "trace": trace,
+    }
+    for name, count in zip(("tokens", "prefill_tokens", "cached_tokens"), TOTALS, strict=True):
+        shown[name] = total_in(trace, count) if trace["tasks"] else None
+    controller = trace["branches"][0].get("controller") if trace["branches"] else None
+    return page_html([{"name": controller or "Request", "results": [shown]}])
 
 
 def _signal() -> "Future[None]":

@@ -1,9 +1,13 @@
-"""The base class of workers, which carry out tasks."""
+"""The base class of workers, which carry out tasks.
 
-from collections.abc import Awaitable, Callable, Sequence
+A task may be of one of upstream's own classes. Upstream is never imported: its classes are
+recognised by name, and answered in kind.
+"""
+
+import sys
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import Any, ClassVar, TypeVar, cast
 
-from ..tasks import upstream
 from ..tasks.task import Task, TaskStatus
 
 Handler = Callable[[Any, Any], Awaitable[Any]]
@@ -35,9 +39,9 @@ class Worker:
     async def run_task(self, task: Task) -> TaskStatus:
         """Run the handler of the task's exact class. A subclass needs a handler of its own."""
         handlers = self.task_handlers
-        handler = handlers.get(type(task)) or handlers.get(upstream.matching_class(task, handlers))
+        handler = handlers.get(type(task)) or handlers.get(_matching_class(task, handlers))
         status = TaskStatus.WORKER_NOT_SUPPORTED if handler is None else await handler(self, task)
-        return cast(TaskStatus, upstream.status_for(task, status))
+        return cast(TaskStatus, _status_for(task, status))
 
     async def send_kv_cache_truncate_tokens(
         self, prefixes: Sequence[Sequence[int]], num_tokens_to_keep: Sequence[int]
@@ -63,3 +67,33 @@ class Worker:
 
     def __exit__(self, *exc_info: object) -> None:
         self.shutdown()
+
+
+def _matching_class(task: object, ours: Iterable[type]) -> type:
+    """The class among `ours` that stands for the task's class; otherwise the task's own."""
+    if not isinstance(task, Task):
+        for cls in ours:
+            if cls.__name__ == type(task).__name__:
+                return cls
+    return type(task)
+
+
+def counterpart(task: object, ours: type) -> Any:
+    """The class that has the name of `ours` in the task's own library."""
+    if isinstance(task, Task):
+        return ours
+    modules = (sys.modules.get(cls.__module__) for cls in type(task).__mro__)
+    theirs = (getattr(module, ours.__name__, None) for module in modules)
+    return next((cls for cls in theirs if cls is not None), ours)
+
+
+def _status_for(task: object, status: Any) -> Any:
+    return counterpart(task, TaskStatus)(status.value) if isinstance(status, TaskStatus) else status
+
+
+def logits_for(task: object, logits: Any) -> Any:
+    """Upstream's controllers need a torch tensor, and have imported torch by then."""
+    torch = sys.modules.get("torch")
+    if logits is None or torch is None or isinstance(task, Task):
+        return logits
+    return torch.as_tensor(logits)

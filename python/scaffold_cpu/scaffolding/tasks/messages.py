@@ -1,6 +1,5 @@
 """The messages and tool descriptions of a `ChatTask`."""
 
-import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -83,14 +82,6 @@ class OpenAIToolDescription(ToolDescription):
 def as_dict(item: Any) -> dict[str, Any]:
     """A message or a tool description, whether it was given as an object or as a dict."""
     return dict(item if isinstance(item, Mapping) else item.to_dict())
-
-
-def parsed_arguments(arguments: Any) -> Any:
-    """A tool call's arguments, which are usually JSON text. Other values stay as they are."""
-    try:
-        return json.loads(arguments.strip() or "{}") if isinstance(arguments, str) else arguments
-    except (ValueError, RecursionError):
-        return arguments
 
 
 def _tool_call_dict(call: Any) -> dict[str, Any]:

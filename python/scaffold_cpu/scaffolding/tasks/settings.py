@@ -1,12 +1,13 @@
 """Reads a task's sampling settings, in the terms of `SamplingParams`."""
 
+import copy
 from collections.abc import Mapping
 from dataclasses import fields
 from typing import Any
 
 from scaffold_cpu import RequestError, SamplingParams
 
-from .task import SETTING_FIELDS, is_set
+from .task import SETTING_FIELDS, GenerationTask, is_set
 
 SAMPLING_FIELDS = frozenset(field.name for field in fields(SamplingParams))
 TOKEN_LIMITS = ("max_tokens", "max_thinking_tokens")
@@ -24,7 +25,7 @@ def sampling_settings(task: Any) -> dict[str, Any]:
     if is_set(task, "num_logprobs"):
         settings["logprobs"] = task.num_logprobs
     if is_set(task, "echo"):
-        settings["exclude_input_from_output"] = False
+        settings["exclude_input_from_output"] = not task.echo
     custom = getattr(task, "custom_sampling_params", None) or {}
     settings |= known_settings(custom, "custom_sampling_params")
 
@@ -42,6 +43,18 @@ def known_settings(settings: Mapping[str, Any], where: str) -> dict[str, Any]:
     if unknown := [name for name in settings if name not in SAMPLING_FIELDS]:
         raise RequestError(f"{where} has {unknown[0]!r}, which is no field of SamplingParams")
     return dict(settings)
+
+
+def apply_settings(task: GenerationTask, settings: Mapping[str, Any]) -> None:
+    """Give a task fields of its own class or of `SamplingParams`, where it has none set."""
+    custom = dict(settings.get("custom_sampling_params") or {})
+    for name, value in settings.items():
+        if name not in SETTING_FIELDS:
+            custom.setdefault(name, value)
+        elif name != "custom_sampling_params" and not is_set(task, name):
+            setattr(task, name, copy.copy(value))
+    if custom:
+        task.custom_sampling_params = custom | (task.custom_sampling_params or {})
 
 
 def require_one_sample(n: int | None) -> None:

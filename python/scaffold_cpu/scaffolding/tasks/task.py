@@ -1,19 +1,17 @@
 """Tasks: the plain data that controllers yield and workers fill in."""
 
 import copy
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field, fields
 from enum import Enum
 from itertools import takewhile
-from typing import Any
+from typing import Any, ClassVar
 
-from scaffold_cpu.text.thinking import Split, ends_in_thinking, split_thinking
+from scaffold_cpu.llm import Prompt
+from scaffold_cpu.text import Split, ends_in_thinking, split_thinking
 
-from .conversation import Conversation, conversation_of, with_conversation
 from .messages import SystemMessage, UserMessage, as_dict
-from .removed_result import RemovedResult
-
-Prompt = str | Sequence[int]
+from .prompts import Conversation, conversation_of, with_conversation
 
 
 class TaskStatus(Enum):
@@ -24,6 +22,33 @@ class TaskStatus(Enum):
     WORKER_EXCEPTION = "worker_exception"
 
 
+class _UnsetPenalty(float):
+    """Reads as upstream's default, but is told apart from a 0 that somebody has set."""
+
+
+class _UnsetStops(list[str]):
+    """Likewise, until a string is added."""
+
+
+class RemovedResult:
+    """`task.result`, which upstream removed: an ordinary attribute, unless `compat` supplies it."""
+
+    stand_in: ClassVar[property | None] = None
+
+    def __get__(self, task: Any, owner: type | None = None) -> Any:
+        if RemovedResult.stand_in is not None:
+            return RemovedResult.stand_in.__get__(task, owner)
+        if task is None or "result" not in vars(task):
+            raise AttributeError("a task has no result: use output_str, output_tokens and logprobs")
+        return vars(task)["result"]
+
+    def __set__(self, task: Any, value: Any) -> None:
+        if RemovedResult.stand_in is None:
+            vars(task)["result"] = value
+        else:
+            RemovedResult.stand_in.__set__(task, value)
+
+
 @dataclass
 class ScaffoldingOutput:
     text: str
@@ -31,15 +56,16 @@ class ScaffoldingOutput:
     metadata: dict[str, Any] | None = None
     finish_reason: str | None = None
     began_thinking: bool | None = field(default=None, kw_only=True, compare=False, repr=False)
+    thinking_split: Split | None = field(default=None, kw_only=True, compare=False, repr=False)
 
     @property
     def reply(self) -> str:
         """The text without the thinking. Empty if it ends inside the thinking."""
-        return split_thinking(self.text, self.began_thinking).reply
+        return split_output(self).reply
 
     @property
     def thinking(self) -> str:
-        return split_thinking(self.text, self.began_thinking).thinking
+        return split_output(self).thinking
 
 
 @dataclass
@@ -58,7 +84,7 @@ class Task:
 
 @dataclass
 class GenerationTask(Task):
-    """A prompt to continue. A sampling field left at its default yields to the worker's."""
+    """A prompt to continue. A sampling field that nobody has set yields to the worker's."""
 
     input_str: str | None = None
     # Used if there is no `input_str`, or if `skip_tokenizer` is set.
@@ -72,15 +98,15 @@ class GenerationTask(Task):
     temperature: float | None = None
     top_k: int | None = None
     top_p: float | None = None
-    frequency_penalty: float = 0.0
-    presence_penalty: float = 0.0
+    frequency_penalty: float = _UnsetPenalty()
+    presence_penalty: float = _UnsetPenalty()
     logit_bias: dict[str, float] | None = None
     seed: int | None = None
-    stop: str | list[str] = field(default_factory=list)
-    ignore_eos: bool = False
-    echo: bool = False
+    stop: str | list[str] = field(default_factory=_UnsetStops)
+    ignore_eos: bool | None = None
+    echo: bool | None = None
     num_logprobs: int | None = None
-    return_context_logits: bool = False
+    return_context_logits: bool | None = None
     # The first prompt position whose logits are wanted. What is before it can come from the cache.
     logits_from: int | None = field(default=None, kw_only=True)
     n: int = 1
@@ -105,6 +131,8 @@ class GenerationTask(Task):
     was_greedy: bool = field(default=False, kw_only=True)
     # Whether the prompt left the model's thinking open, if the worker knows.
     began_thinking: bool | None = field(default=None, kw_only=True)
+    # Where the engine saw the reply begin. It counts only while `output_str` is that same text.
+    thinking_split: Split | None = field(default=None, kw_only=True, compare=False, repr=False)
     # The seed that the worker sampled with, wherever it came from.
     used_seed: int | None = field(default=None, kw_only=True)
 
@@ -118,6 +146,15 @@ class GenerationTask(Task):
     llm_request_params: dict[str, Any] | None = field(default=None, kw_only=True)
 
     result = RemovedResult()
+
+    def __getstate__(self) -> dict[str, Any]:
+        given = {name: value for name, value in vars(self).items() if not _is_unset(value)}
+        return {"thinking_split": None} | given
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "thinking_split" not in state:  # Before 0.2, a falsy value in these meant unset.
+            state = {name: value for name, value in state.items() if name not in _FALSY or value}
+        vars(self).update({"stop": _UnsetStops()} | state)
 
     @staticmethod
     def create_from_prompt(prompt: Prompt) -> "GenerationTask":
@@ -137,7 +174,8 @@ class GenerationTask(Task):
             list(self.output_tokens or ()),
             dict(self.customized_result_fields) or None,
             self.finish_reason,
-            began_thinking=began_thinking(self),
+            began_thinking=_began_thinking(self),
+            thinking_split=self.thinking_split,
         )
 
     def create_scaffolding_output_stream(self) -> list[ScaffoldingOutput]:
@@ -282,6 +320,7 @@ OUTPUT_FIELDS = (
     "context_logits",
     "was_greedy",
     "began_thinking",
+    "thinking_split",
     "used_seed",
     "ttft_s",
     "latency_s",
@@ -304,22 +343,46 @@ SETTING_FIELDS = frozenset(
 )
 
 
-def is_set(task: Task, name: str) -> bool:
-    """Whether a `GenerationTask` field is present and differs from its default."""
+# The settings whose default upstream is a value that a task may also ask for.
+_FALSY = (
+    "frequency_penalty",
+    "presence_penalty",
+    "stop",
+    "ignore_eos",
+    "echo",
+    "return_context_logits",
+)
+
+
+def is_set(task: object, name: str) -> bool:
+    """Whether somebody has given the task's field a value."""
     value = getattr(task, name, None)
-    return value is not None and bool(value != getattr(_BLANK, name))
+    if value is None or _is_unset(value):
+        return False
+    if name in _FALSY:
+        # Upstream's own classes cannot tell their default from a choice.
+        return isinstance(task, GenerationTask) or bool(value)
+    return bool(value != getattr(_BLANK, name))
 
 
-def began_thinking(task: Any) -> bool | None:
-    """Whether the task's prompt left the thinking open. None if there is no telling."""
-    known: bool | None = getattr(task, "began_thinking", None)
-    if known is None and isinstance(task.input_str, str) and ends_in_thinking(task.input_str):
-        return True
-    return known
+def _is_unset(value: object) -> bool:
+    return isinstance(value, _UnsetPenalty | _UnsetStops) and not value
 
 
-def split_output(task: Any) -> Split:
-    return split_thinking(task.output_str or "", began_thinking(task))
+def split_output(source: Any) -> Split:
+    """The thinking and the reply of a task or of a `ScaffoldingOutput`, ours or upstream's."""
+    texts = (getattr(source, name, None) for name in ("output_str", "text"))
+    text = next((text for text in texts if isinstance(text, str)), "")
+    known = getattr(source, "thinking_split", None)
+    if known is not None and known[0] == text:
+        return Split(*known)
+    return split_thinking(text, _began_thinking(source))
+
+
+def _began_thinking(source: Any) -> bool | None:
+    """Whether the prompt left the thinking open. None if there is no telling."""
+    known, prompt = getattr(source, "began_thinking", None), getattr(source, "input_str", None)
+    return True if known is None and isinstance(prompt, str) and ends_in_thinking(prompt) else known
 
 
 def calls_of(task: Any) -> list[Any]:

@@ -1,1 +1,1 @@
-"""The workers, and the protocols of stream and chat tasks that they share."""
+"""The workers, which fill in tasks: on a model here or behind a server, or with tools."""

@@ -12,15 +12,14 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from urllib.parse import urlsplit
 
 from scaffold_cpu import RequestError
+from scaffold_cpu.records import parsed_arguments
 
-from ..runtime.loops import run_loop, stop_loop
-from ..runtime.waiting import wait_for
+from ..runtime.loops import run_loop, stop_loop, wait_for
 from ..runtime.worker import TaskError, Worker
-from ..tasks.messages import parsed_arguments
 from ..tasks.task import MCPCallTask, TaskStatus
 
 if TYPE_CHECKING:
-    from .mcp_session import Session
+    from .mcp_session import McpSession
 
 _T = TypeVar("_T")
 _CLOSING_SECONDS = 2.0
@@ -103,7 +102,7 @@ class _Client:
     def __init__(self, urls: list[str], timeout: float) -> None:
         self.jobs: set[Future[Any]] = set()
         self._urls, self._timeout = urls, timeout
-        self._sessions: dict[str, Session] = {}
+        self._sessions: dict[str, McpSession] = {}
         self._is_closed = False
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(
@@ -116,16 +115,16 @@ class _Client:
         job.add_done_callback(self.jobs.discard)
         return job
 
-    async def tools(self, wanted: str | None = None) -> dict[str, "Session"]:
+    async def tools(self, wanted: str | None = None) -> dict[str, "McpSession"]:
         """The session that serves each tool. Servers after the one with `wanted` may be down."""
-        from .mcp_session import Session
+        from .mcp_session import McpSession
 
         if self._is_closed:
             raise TaskError("the MCPWorker was shut down")
         for url in self._urls:
             if url not in self._sessions or self._sessions[url].is_broken:
-                self._sessions[url] = Session(url, self._timeout)
-        tools: dict[str, Session] = {}
+                self._sessions[url] = McpSession(url, self._timeout)
+        tools: dict[str, McpSession] = {}
         for session in list(self._sessions.values()):
             await session.wait_until_open()
             tools |= {name: session for name in session.tools if name not in tools}

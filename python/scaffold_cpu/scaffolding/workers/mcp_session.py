@@ -18,7 +18,7 @@ _PING_SECONDS = 1.0
 _LOST_SESSION_CODES = (types.CONNECTION_CLOSED, 32600)
 
 
-class Session:
+class McpSession:
     """Connects as it is made, and lives on the loop that made it. Every wait ends at `timeout`."""
 
     def __init__(self, url: str, timeout: float) -> None:
@@ -56,11 +56,11 @@ class Session:
             for block in result.content
         )
 
-    async def close(self, patience: float) -> None:
+    async def close(self, timeout: float) -> None:
         self._is_over.set()
-        await asyncio.wait([self._holder], timeout=patience if self._is_open.is_set() else 0)
+        await asyncio.wait([self._holder], timeout=timeout if self._is_open.is_set() else 0)
         self._holder.cancel()
-        await asyncio.wait([self._holder], timeout=patience)
+        await asyncio.wait([self._holder], timeout=timeout)
 
     async def _hold(self) -> Exception | None:
         """Gives what broke the connection."""

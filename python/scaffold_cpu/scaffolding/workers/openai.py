@@ -1,27 +1,27 @@
 """`OpenaiWorker`: runs tasks on a server that speaks OpenAI's protocol."""
 
 import os
+from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import fields, replace
 from typing import Any
+from urllib.parse import urlsplit
 
-from scaffold_cpu import GuidedDecodingParams, RequestError
-from scaffold_cpu.records.guided_decoding import json_schema, plain_form
+from scaffold_cpu import EngineStats, GuidedDecodingParams, Logprob, RequestError, SamplingParams
+from scaffold_cpu.records import json_schema, plain_form
 
-from ..runtime.worker import TaskError, Worker
+from ..runtime.tracing.snapshots import TOTALS
+from ..runtime.worker import TaskError
 from ..tasks.prompts import prompt_of
-from ..tasks.settings import require_one_sample, sampling_settings
 from ..tasks.task import (
     ChatTask,
     DropKVCacheTask,
     GenerationTask,
-    StreamGenerationTask,
     TaskStatus,
     TokenizeTask,
     message_dicts,
 )
-from .chat import add_reply, tool_options
-from .reply import Reply
-from .stream import step_stream
+from .model import Generation, ModelWorker, tool_options
 
 _STANDARD_SETTINGS = (
     "max_tokens",
@@ -41,12 +41,13 @@ _HINT_ROUTES = ("/_control/kv_cache/truncate", "/v1/kv_cache_hints")
 _TOKENIZE_ROUTES = ("/_internal/tokenize", "/v1/tokenize", "/tokenize")
 
 
-class OpenaiWorker(Worker):
+class OpenaiWorker(ModelWorker):
     """`async_client` is an `openai.AsyncOpenAI`, which stays the caller's to close.
 
     Settings that OpenAI lacks, such as `top_k`, are sent as extra fields, for the server to
     honour or refuse, and so is `extra_body`. With `kv_cache_hint_enabled`, a `DropKVCacheTask`
-    is passed on to the server.
+    is passed on to the server. `sampling_params` supplies whatever a task has not set, and
+    `tokenizer` is for the methods that need the model's.
     """
 
     def __init__(
@@ -55,17 +56,37 @@ class OpenaiWorker(Worker):
         model: str,
         kv_cache_hint_enabled: bool = False,
         extra_body: Mapping[str, Any] | None = None,
+        *,
+        sampling_params: SamplingParams | Mapping[str, Any] | None = None,
+        tokenizer: Any = None,
     ) -> None:
+        super().__init__(sampling_params)
+        self.tokenizer = tokenizer
+        self._totals: Counter[str] = Counter()
         self.async_client = async_client
         self.model = model
         self.kv_cache_hint_enabled = kv_cache_hint_enabled
         self.extra_body = dict(extra_body or {})
 
+    def identity(self) -> dict[str, Any]:
+        # Not the whole address, which may hold a password or a key.
+        url = urlsplit(str(self.async_client.base_url))
+        return {"server": f"{url.scheme}://{url.netloc.rpartition('@')[2]}", "model": self.model}
+
+    def stats(self) -> EngineStats:
+        """Only the counts of tokens are known, from the server's `usage`."""
+        counts: dict[str, Any] = {
+            each.name: self._totals[each.name] for each in fields(EngineStats)
+        }
+        return replace(EngineStats(**counts), isa="")
+
     def convert_task_params(self, task: GenerationTask) -> dict[str, Any]:
         """The keywords of the client's `create`, without the prompt."""
-        extra = sampling_settings(task)
-        require_one_sample(extra.pop("n", None))
-        if extra.get("return_context_logits"):
+        own = {each: getattr(self.sampling_params, each.name) for each in fields(SamplingParams)}
+        extra = {each.name: value for each, value in own.items() if value != each.default}
+        extra |= self._settings_for(task)
+        extra.pop("n", None)
+        if extra.pop("return_context_logits", False):
             raise RequestError("return_context_logits needs a local model: use CpuWorker")
         if not extra.pop("exclude_input_from_output", True):
             extra["echo"] = True
@@ -96,31 +117,22 @@ class OpenaiWorker(Worker):
                 timeout=request_timeout_s,
             )
 
-    async def _generate(self, task: GenerationTask) -> TaskStatus:
-        reply = await self._complete(task, stream=task.streaming_output_flag)
-        await reply.finish(task)
-        return TaskStatus.SUCCESS
+    async def _start(self, task: GenerationTask) -> Generation:
+        task.llm_request_params = self.convert_task_params(task)
+        # An explicit null, because this route stops after 16 tokens if the limit is left out.
+        params = {"prompt": prompt_of(task), "max_tokens": None, **task.llm_request_params}
+        stream = task.streaming_output_flag or hasattr(task, "streaming_step")
+        generation = _ServerGeneration(self.end_strings, self._totals)
+        return await generation.request(self.async_client.completions, params, stream=stream)
 
-    async def _step_stream(self, task: StreamGenerationTask) -> TaskStatus:
-        return await step_stream(task, lambda: self._complete(task, stream=True))
-
-    async def _chat(self, task: ChatTask) -> TaskStatus:
-        params = self.convert_task_params(task)
+    async def _start_chat(self, task: ChatTask) -> Generation:
+        params = task.llm_request_params = self.convert_task_params(task)
         if (alternatives := params.get("logprobs")) is not None:
             params.update(logprobs=True, top_logprobs=alternatives)
-        task.llm_request_params = params
-        reply = await _request(
-            self.async_client.chat.completions,
-            {"messages": message_dicts(task.messages), **params, **tool_options(task)},
-            stream=task.streaming_output_flag,
-        )
-        await reply.finish(task)
-        task.began_thinking = bool(reply.reasoning) and not (reply.text or reply.tool_calls)
-        add_reply(task, reply.text, reply.reasoning, reply.tool_calls)
-        task.prompt_tokens_num = reply.prompt_tokens
-        task.completion_tokens_num = reply.completion_tokens
-        task.reasoning_tokens_num = reply.reasoning_tokens
-        return TaskStatus.SUCCESS
+        params = {"messages": message_dicts(task.messages), **params, **tool_options(task)}
+        generation = _ServerGeneration(self.end_strings, self._totals)
+        route = self.async_client.chat.completions
+        return await generation.request(route, params, stream=task.streaming_output_flag)
 
     async def _drop_kv_cache(self, task: DropKVCacheTask) -> TaskStatus:
         if self.kv_cache_hint_enabled:
@@ -162,16 +174,7 @@ class OpenaiWorker(Worker):
                     raise
         raise TaskError(f"the server answered 404 at {', '.join(routes)}")
 
-    async def _complete(self, task: GenerationTask, *, stream: bool) -> Reply:
-        task.llm_request_params = self.convert_task_params(task)
-        # An explicit null, because this route stops after 16 tokens if the limit is left out.
-        params = {"prompt": prompt_of(task), "max_tokens": None, **task.llm_request_params}
-        return await _request(self.async_client.completions, params, stream=stream)
-
-    task_handlers = {
-        GenerationTask: _generate,
-        StreamGenerationTask: _step_stream,
-        ChatTask: _chat,
+    task_handlers = ModelWorker.task_handlers | {
         DropKVCacheTask: _drop_kv_cache,
         TokenizeTask: _tokenize,
     }
@@ -200,12 +203,111 @@ def _guide_fields(guide: object) -> dict[str, Any]:
     return {"response_format": {"type": "json_schema", "json_schema": described}}
 
 
-async def _request(route: Any, params: dict[str, Any], *, stream: bool) -> Reply:
-    reply = Reply()
-    if stream:
-        reply.follow(
-            await route.create(**params, stream=True, stream_options={"include_usage": True})
-        )
-    else:
-        reply.take_in(await route.create(**params))
-    return reply
+class _ServerGeneration(Generation):
+    """The protocol does not say how many tokens a chunk holds, so a step here is one chunk."""
+
+    def __init__(self, end_strings: Sequence[str], worker_totals: Counter[str]) -> None:
+        super().__init__(end_strings)
+        self._worker_totals = worker_totals
+        self._stream: Any = None
+
+    @property
+    def finished(self) -> bool:
+        return self._stream is None
+
+    async def request(
+        self, route: Any, params: dict[str, Any], *, stream: bool
+    ) -> "_ServerGeneration":
+        if stream:
+            usage = {"include_usage": True}
+            self._stream = await route.create(**params, stream=True, stream_options=usage)
+        else:
+            self._take_in(await route.create(**params))
+            self._require_ending()
+        return self
+
+    async def _receive(self, num_tokens: int) -> None:
+        # The usage comes after the last token, and belongs to the same step.
+        while not self.finished and (num_tokens > 0 or self.finish_reason):
+            num_tokens -= 1
+            if (chunk := await anext(self._stream, None)) is None:
+                await self._abort()
+                self._require_ending()
+            else:
+                self._take_in(chunk)
+
+    async def _abort(self) -> None:
+        stream, self._stream = self._stream, None
+        if stream is not None:
+            await stream.close()
+
+    def _require_ending(self) -> None:
+        if self.finish_reason is None:
+            raise TaskError("the server's reply ended before its generation did")
+
+    def _take_in(self, body: Any) -> None:
+        """Add a whole response, or one chunk."""
+        self._worker_totals.subtract(self.totals)
+        self.request_id = self.request_id or getattr(body, "id", None)
+        # An estimate, for a stream that is cancelled before its usage arrives.
+        self.totals["generated_tokens"] += len(body.choices or ())
+        if usage := getattr(body, "usage", None):
+            cached = getattr(getattr(usage, "prompt_tokens_details", None), "cached_tokens", 0) or 0
+            counts = (usage.completion_tokens, usage.prompt_tokens - cached, cached)
+            self.prompt_tokens, self.totals = (
+                usage.prompt_tokens,
+                dict(zip(TOTALS, counts, strict=True)),
+            )
+            details = getattr(usage, "completion_tokens_details", None)
+            self.reasoning_tokens = getattr(details, "reasoning_tokens", None) or 0
+        self._worker_totals.update(self.totals)
+        for choice in body.choices or ():
+            self._take_choice(choice)
+
+    def _take_choice(self, choice: Any) -> None:
+        self.finish_reason = choice.finish_reason or self.finish_reason
+        # Two extensions that TensorRT-LLM's and vLLM's servers share.
+        self.stop_reason = getattr(choice, "stop_reason", None) or self.stop_reason
+        if token_ids := getattr(choice, "token_ids", None):
+            self.token_ids = self.token_ids or []
+            self.token_ids += token_ids
+
+        message = getattr(choice, "message", None) or getattr(choice, "delta", None)
+        if message is None:
+            self.text += getattr(choice, "text", None) or ""
+        else:
+            self.text += message.content or ""
+            thoughts = (getattr(message, name, None) for name in ("reasoning_content", "reasoning"))
+            self.reasoning += next(filter(None, thoughts), "")
+            for call in message.tool_calls or ():
+                self._take_tool_call(call)
+        if choice.logprobs is not None:
+            self._take_logprobs(choice.logprobs)
+
+    def _take_tool_call(self, call: Any) -> None:
+        # A stream sends each call's arguments in pieces, under the call's index.
+        index = getattr(call, "index", None)
+        if index is None or index >= len(self.tool_calls):
+            self.tool_calls.append(call)
+        elif call.function is not None:
+            function = self.tool_calls[index].function
+            function.arguments = (function.arguments or "") + (call.function.arguments or "")
+
+    def _take_logprobs(self, logprobs: Any) -> None:
+        if hasattr(logprobs, "content"):
+            for item in logprobs.content or ():
+                top = {other.token: other.logprob for other in item.top_logprobs or ()}
+                self._take_token(item.token, item.logprob, top)
+        else:
+            tokens, chosen = logprobs.tokens or [], logprobs.token_logprobs or []
+            tops = logprobs.top_logprobs or [None] * len(tokens)
+            for token, logprob, top in zip(tokens, chosen, tops, strict=True):
+                # Nothing predicts the first token of an echoed prompt.
+                if logprob is not None:
+                    self._take_token(token, logprob, top or {})
+
+    def _take_token(self, token: str, logprob: float, top: dict[str, float]) -> None:
+        ranked = sorted({**top, token: logprob}.items(), key=lambda pair: -pair[1])
+        self.logprobs = self.logprobs or []
+        self.logprobs.append({t: Logprob(p, rank) for rank, (t, p) in enumerate(ranked, 1)})
+        self.cumulative_logprob = (self.cumulative_logprob or 0.0) + logprob

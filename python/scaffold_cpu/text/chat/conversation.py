@@ -8,11 +8,12 @@ from dataclasses import asdict
 from typing import Any
 
 from scaffold_cpu._native import RequestError
-from scaffold_cpu.records.tool_calls import ToolCall
-from scaffold_cpu.text.chat.formats import HERMES
-from scaffold_cpu.text.chat.formats.base import Function, to_json
-from scaffold_cpu.text.chat.habits import Habits, Message, Tools
-from scaffold_cpu.text.template import plain_messages
+from scaffold_cpu.records import ToolCall
+
+from ..template import plain_messages
+from .capabilities import Message, TemplateCapabilities, Tools
+from .formats import HERMES
+from .formats.base import Function, to_json
 
 RESULT_TAGS = ("<tool_response>", "</tool_response>")
 TOOLS_TAGS = ("<tools>", "</tools>")
@@ -43,20 +44,20 @@ def for_template(conversation: Sequence[Mapping[str, Any]]) -> list[Message]:
 
 
 def supply_what_is_dropped(
-    turns: list[Message], tools: Tools, habits: Habits
+    turns: list[Message], tools: Tools, capabilities: TemplateCapabilities
 ) -> tuple[list[Message], Tools]:
     """Write into the turns whatever the template would not show. Gives the tools left to it."""
     if any("tool_calls" in turn or turn["role"] == "tool" for turn in turns):
         # A template may print any role that it is given, though its model has never seen it.
-        knows_tools = habits.shows_tools or habits.format is not None
-        if not (knows_tools and habits.shows_calls):
-            turns = [_with_calls_as_text(turn, tools, habits) for turn in turns]
-        elif not habits.shows_parallel_calls:
+        knows_tools = capabilities.shows_tools or capabilities.format is not None
+        if not (knows_tools and capabilities.shows_calls):
+            turns = [_with_calls_as_text(turn, tools, capabilities) for turn in turns]
+        elif not capabilities.shows_parallel_calls:
             turns = _one_call_a_turn(turns)
-        if not (knows_tools and habits.shows_results):
+        if not (knows_tools and capabilities.shows_results):
             turns = _with_results_as_text(turns, tools)
-    if tools and not habits.shows_tools:
-        return _with_tools_as_text(turns, tools, habits), None
+    if tools and not capabilities.shows_tools:
+        return _with_tools_as_text(turns, tools, capabilities), None
     return turns, tools
 
 
@@ -98,11 +99,11 @@ def _past_call(call: Any, where: str) -> dict[str, Any]:
     raise RequestError(f"{where}: each call needs a function with a name")
 
 
-def _with_calls_as_text(turn: Message, tools: Tools, habits: Habits) -> Message:
+def _with_calls_as_text(turn: Message, tools: Tools, capabilities: TemplateCapabilities) -> Message:
     turn = dict(turn)
     if calls := [call["function"] for call in turn.pop("tool_calls", ())]:
-        # With no tool on offer, the past is told in prose: a small model copies any tags it sees.
-        shown = [(habits.format or HERMES).show(calls)] if tools else map(_call_prose, calls)
+        # With no tool on offer, past calls are told in prose: small models copy any tags.
+        shown = [(capabilities.format or HERMES).show(calls)] if tools else map(_call_prose, calls)
         turn["content"] = "\n".join(filter(None, [turn["content"], *shown]))
     return turn
 
@@ -124,9 +125,9 @@ def _with_results_as_text(turns: list[Message], tools: Tools) -> list[Message]:
 
 
 def _with_tools_as_text(
-    turns: list[Message], tools: Sequence[Mapping[str, Any]], habits: Habits
+    turns: list[Message], tools: Sequence[Mapping[str, Any]], capabilities: TemplateCapabilities
 ) -> list[Message]:
-    format = habits.format or HERMES
+    format = capabilities.format or HERMES
     manner = " as JSON" if format is HERMES else ""
     lines = [
         TOOLS_TAGS[0],
@@ -138,7 +139,7 @@ def _with_tools_as_text(
     ]
     if turns[0]["role"] == "system":
         lines, turns = [turns[0]["content"], "", *lines], turns[1:]
-    if habits.shows_system or not turns:
+    if capabilities.shows_system or not turns:
         return [{"role": "system", "content": "\n".join(lines)}, *turns]
     return [turns[0] | {"content": "\n".join([*lines, "", turns[0]["content"]])}, *turns[1:]]
 

@@ -5,8 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from scaffold_cpu._native import compact_json_schema, lark_literal
-from scaffold_cpu.records.guided_decoding import schema_text
-from scaffold_cpu.records.json_schemas import lenient
+from scaffold_cpu.records import lenient, schema_text
 
 ANY_TEXT, SOME_TEXT = "/(?s:.*)/", "/(?s:.+)/"
 

@@ -3,13 +3,43 @@
 import re
 from collections import deque
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from enum import Enum
 
-from scaffold_cpu.records.tool_calls import FunctionCall, ToolCall
-from scaffold_cpu.text.chat.reader import Mismatch, Reader, Reading, begun_length
-from scaffold_cpu.text.chat.reply import ReplyFormat, Thinking
-from scaffold_cpu.text.tokenizer import Tokenizer
+from scaffold_cpu.records import FunctionCall, ToolCall
+
+from ..thinking import THINK, Markers, ends_in_thinking, may_think
+from ..tokenizer import Tokenizer
+from .formats.base import CallFormat
+from .reader import Mismatch, Reader, Reading, begun_length
+from .tools import ToolUse
 
 _WORD = re.compile(r"\w*")
+
+
+class ThinkingState(Enum):
+    UNEXPECTED = "the template knows no reasoning, or has closed it"
+    POSSIBLE = "the model may open its reply with reasoning"
+    STARTED = "the prompt ends inside the reasoning"
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReplyFormat:
+    thinking: ThinkingState
+    calls: CallFormat
+    use: ToolUse
+    spelling: Markers = THINK
+
+    @property
+    def markers(self) -> tuple[str, ...]:
+        """What the parser must get to see, even if they are special tokens."""
+        return (*self.spelling.tokens, *(self.calls.markers if self.use.tools else ()))
+
+
+def thinking_of(template: str, prompt: str) -> ThinkingState:
+    if ends_in_thinking(prompt):
+        return ThinkingState.STARTED
+    return ThinkingState.POSSIBLE if may_think(template, prompt) else ThinkingState.UNEXPECTED
 
 
 class ReplyParser:
@@ -28,7 +58,7 @@ class ReplyParser:
         self._format = format
         self._filter = hide_special_of and _SpecialTokenFilter(hide_special_of, format.markers)
         self._reasoning, self._content = _Outflow(), _Outflow()
-        self._is_thinking = format.thinking is Thinking.STARTED
+        self._is_thinking = format.thinking is ThinkingState.STARTED
         self._reader = Reader()
         self._reading = self._read()
 

@@ -72,7 +72,7 @@ pub(super) fn add(family: &Family, file: &Settings, config: &mut Value) -> Resul
             config["sliding_window_pattern"] = period.into();
         }
     }
-    if family.is_gemma4 {
+    if family.heads_by_layer {
         return add_gemma4(file, config);
     }
     let is_hybrid = family.other_mixers == OtherMixers::ShortConv;

@@ -220,8 +220,8 @@ impl<'a> Vocabulary<'a> {
                 .flag(&format!("tokenizer.ggml.add_{role}_token"))?
                 .unwrap_or(by_default);
             // The first files of Gemma 4 say not to, and the model is then lost.
-            let is_gemma4 = self.metadata.text("tokenizer.ggml.model")? == Some("gemma4");
-            let is_added = is_added || (role == "bos" && is_gemma4);
+            let always_adds_bos = self.metadata.text("tokenizer.ggml.model")? == Some("gemma4");
+            let is_added = is_added || (role == "bos" && always_adds_bos);
             if let Some((token, id)) = self.token_for(role)?.filter(|_| is_added) {
                 let at = if role == "bos" { 0 } else { template.len() };
                 template.insert(at, json!({"SpecialToken": {"id": role, "type_id": 0}}));

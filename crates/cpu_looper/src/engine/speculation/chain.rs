@@ -20,7 +20,7 @@ impl Chain {
     pub fn of_forced_tokens(sample: &mut Sample, odds: &Odds) -> Self {
         let text = sample.tokens_from(sample.len().saturating_sub(LONGEST));
         // The last token that it may generate needs no row.
-        let most = MAX_GUESSES.min(sample.room() - 1);
+        let most = MAX_GUESSES.min(sample.tokens_left() - 1);
         let (mut chain, forced) =
             (Self { text, guesses: Vec::new(), most }, sample.forced_tokens());
         for (index, &token) in forced.iter().enumerate().take(most) {

@@ -63,7 +63,7 @@ impl Reference<'_> {
                     *x = self.norm(&self.0.in_layer(layer, norm), x)?;
                 }
                 *x = spec.rope.map_or(Ok(x.clone()), |rope| self.rotate(rope, x))?;
-            } else if model.family.is_gemma4 {
+            } else if model.family.value_norms {
                 *x = self.rms(x)?;
             }
         }

@@ -49,7 +49,7 @@ impl Reference<'_> {
                 let update = self.layer_input(index, inputs, (tokens, &embedded), &x)?;
                 x = self.add(&x, &at(names.layer_inputs.post_norm), update)?;
             }
-            if spec.family.is_gemma4 {
+            if spec.family.layer_scales {
                 x = x.broadcast_mul(&self.stored(&at(names.layer_scale))?)?;
             }
         }

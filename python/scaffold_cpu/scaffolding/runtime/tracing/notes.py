@@ -1,13 +1,15 @@
-"""What controllers say about their work: on purpose, or by leaving scores."""
+"""What controllers say about their work: in notes, by marking samples, or by leaving scores."""
 
 import numbers
-from collections.abc import Sized
-from contextlib import suppress
+from collections.abc import Iterator, Sequence, Sized
+from contextlib import contextmanager, suppress
 from typing import Any
 
-from ...tasks.task import Task
-from .plain import plain
-from .recorder import current_branch
+from scaffold_cpu.records import plain
+
+from ...tasks.task import Task, split_output
+from .recorder import Ballot, SampleMark, current_branch
+from .snapshots import count_of, ids_of, text_of
 
 
 def note(
@@ -54,10 +56,65 @@ def note(
         )
 
 
-def name_branch(controller: object) -> None:
-    """A branch is known by the outermost controller that runs in it."""
-    if (current := current_branch.get()) and current[1].controller is None:
-        current[1].controller = type(controller).__name__
+def mark_samples(
+    controller: object,
+    task: Task,
+    winner: Task,
+    samples: Sequence[Task] | None = None,
+    ballots: Sequence[Ballot | None] = (),
+    scores: Sequence[float] = (),
+) -> None:
+    """Say that `task` has the output of `winner`, which was chosen among `samples`.
+
+    Each of those comes from the branch of its number. Without them, the winner is the only one.
+    """
+    if (current := current_branch.get()) is None:
+        return
+    recorder, branch = current
+    marks = []
+    for number, sample in enumerate(samples or [winner]):
+        path = (*branch.path, number) if samples else branch.path
+        # Equal texts match each other's spans, so those of the sample's own branch come first.
+        spans = recorder.spans_of(sample)
+        own = (span for span in spans if recorder.branches[span.branch].path[: len(path)] == path)
+        span, ballot = next(own, spans[0] if spans else None), ballots[number] if ballots else None
+        if span is not None:
+            span.ballot = ballot or span.ballot
+            if sample is winner:
+                recorder.remember(task, span)
+        ids = ids_of(sample, "output_tokens")
+        is_cancelled = getattr(sample, "cancel_flag", False)
+        marks.append(
+            SampleMark(
+                span=span,
+                branch=path,
+                split=split_output(sample),
+                finish_reason=text_of(sample, "finish_reason")
+                or ("cancelled" if is_cancelled else None),
+                tokens=len(ids) if ids is not None else count_of(sample, "usage_completion_tokens"),
+                ballot=ballot,
+                score=scores[number] if scores else span.score if span else None,
+                is_winner=sample is winner,
+            )
+        )
+    # A controller that wraps this one, or a subclass's own `process`, may go on to sample more.
+    if controller is recorder.controller and branch.parent is None and branch.depth == 1:
+        recorder.samples = marks
+
+
+@contextmanager
+def running(controller: object) -> Iterator[None]:
+    """Around each `process`. A branch is known by the outermost controller that runs in it."""
+    if (current := current_branch.get()) is None:
+        yield
+        return
+    _, branch = current
+    branch.controller = branch.controller or type(controller).__name__
+    branch.depth += 1
+    try:
+        yield
+    finally:
+        branch.depth -= 1
 
 
 def note_scores(controller: object, tasks: object) -> None:

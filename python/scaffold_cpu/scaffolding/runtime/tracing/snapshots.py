@@ -1,16 +1,18 @@
 """Reads a task of any class, ours or not. Nothing here may fail the request that it records."""
 
 import json
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence, Sized
 from contextlib import suppress
 from typing import Any
 
-from scaffold_cpu.text.thinking import THINK
+from scaffold_cpu.records import plain
+from scaffold_cpu.text import THINK
 
 from ...tasks.messages import as_dict
-from .plain import plain
+from ...tasks.task import is_open_stream
 
 Ids = tuple[int, ...]
+TOTALS = ("generated_tokens", "prefill_tokens", "cached_tokens")
 
 
 def text_of(task: Any, name: str) -> str | None:
@@ -37,12 +39,15 @@ def messages_of(task: Any) -> Sequence[Any] | None:
 
 def input_of(task: Any) -> str | Ids:
     if (messages := messages_of(task)) is not None:
-        turns = (f"[{_role(message)}]\n{said(message)}\n\n" for message in messages)
-        return "".join(turns) + "[assistant]\n"
+        return chat_text(messages)
     if tool := text_of(task, "tool_name"):
         return _call(tool, getattr(task, "args", None))
     text = None if getattr(task, "skip_tokenizer", False) else text_of(task, "input_str")
     return text or ids_of(task, "input_tokens") or text_of(task, "content") or ""
+
+
+def chat_text(messages: Sequence[Any]) -> str:
+    return "".join(f"[{_role(each)}]\n{said(each)}\n\n" for each in messages) + "[assistant]\n"
 
 
 def said(message: Any) -> str:
@@ -96,3 +101,33 @@ def _call(name: str, arguments: Any) -> str:
     if not isinstance(arguments, str):
         arguments = json.dumps(plain(arguments), ensure_ascii=False)
     return f"{name}({arguments})"
+
+
+class TokenCount:
+    """A task's counts before it is yielded, to tell afterwards what was added."""
+
+    def __init__(self, task: Any) -> None:
+        self._task = task
+        self._totals = {name: count_of(task, name) for name in TOTALS}
+        self._length, self._tokens = self._output_length(), getattr(task, "output_tokens", None)
+        self._was_stream = is_open_stream(task) or getattr(task, "end_flag", False)
+
+    def added(self, total: str) -> int:
+        return count_of(self._task, total) - self._totals[total]
+
+    def received(self) -> int:
+        """How many new tokens the output has."""
+        tokens = getattr(self._task, "output_tokens", None)
+        # A stream adds to its output and a reward model leaves it alone. Others replace it.
+        kept = self._was_stream or (tokens is not None and tokens is self._tokens)
+        return self._output_length() - (self._length if kept else 0)
+
+    def generated(self) -> int:
+        """With those that a cancel threw away, if the worker keeps a total."""
+        has_total = count_of(self._task, "generated_tokens")
+        return self.added("generated_tokens") if has_total else self.received()
+
+    def _output_length(self) -> int:
+        tokens = getattr(self._task, "output_tokens", None)
+        listed = len(tokens) if isinstance(tokens, Sized) else 0
+        return listed or count_of(self._task, "completion_tokens_num")

@@ -1,15 +1,9 @@
 """The ways in which models write tool calls."""
 
-from scaffold_cpu.text.chat.formats.base import CallFormat
-from scaffold_cpu.text.chat.formats.json_calls import (
-    Addressed,
-    BareJson,
-    JsonList,
-    NameThenJson,
-    TaggedJson,
-)
-from scaffold_cpu.text.chat.formats.keyword_calls import Braced, Pythonic
-from scaffold_cpu.text.chat.formats.xml_calls import TaggedXml
+from .base import CallFormat
+from .json_calls import Addressed, BareJson, JsonList, NameThenJson, TaggedJson
+from .keyword_calls import Braced, Pythonic
+from .xml_calls import TaggedXml
 
 HERMES = TaggedJson()
 LLAMA3 = BareJson()

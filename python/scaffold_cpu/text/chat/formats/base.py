@@ -1,21 +1,36 @@
-"""What describes a call format, and the JSON that all of them need."""
+"""What describes a call format, and what a tool's schema says of each of its parameters."""
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice
 from typing import Any, NoReturn
 
-from scaffold_cpu._native import RequestError
-from scaffold_cpu.records.tool_calls import FunctionCall
-from scaffold_cpu.text.chat.lark import Lark
-from scaffold_cpu.text.chat.reader import Mismatch, Reader, Reading
-from scaffold_cpu.text.chat.tools import ToolUse
+from scaffold_cpu._native import RequestError, lark_literal
+from scaffold_cpu.records import FunctionCall
+
+from ..lark import Lark
+from ..reader import Mismatch, Reader, Reading
+from ..tools import Tool, ToolUse
 
 # Templates print past arguments with Python's `str`, and models follow them.
 PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 
 Function = Mapping[str, Any]
 """A past call: its `name`, and its `arguments` as a value."""
+_DEFINITIONS = ("$defs", "definitions")
+_ANNOTATIONS = ("title", "description", "default", "examples", "deprecated", *_DEFINITIONS)
+_TYPES = {str: "string", bool: "boolean", int: "number", float: "number", list: "array"}
+# References can form a loop, or double the branches at each level.
+_MAX_STEPS = 256
+# These tie arguments to each other, and each argument has a grammar of its own.
+_JOINT_KEYWORDS = (
+    *("$ref", "allOf", "anyOf", "oneOf", "not", "if", "const", "enum", "dependencies"),
+    *("dependentRequired", "dependentSchemas", "minProperties", "maxProperties"),
+    *("patternProperties", "propertyNames"),
+)
 
 
 class CallFormat(ABC):
@@ -62,3 +77,107 @@ def from_json(text: str) -> Any:
 
 def _refuse_constant(name: str) -> NoReturn:
     raise ValueError(f"{name} is not JSON")
+
+
+@dataclass(frozen=True)
+class Parameter:
+    schema: Mapping[str, Any]
+    """With the tool's definitions, so that it stands alone."""
+    required: bool
+
+    @cached_property
+    def branches(self) -> list[dict[str, Any]]:
+        """Its alternatives, each with one type at most, and no annotations."""
+        branches, pending = [], [self.schema]
+        for schema in islice(pending, _MAX_STEPS):
+            rest = {key: value for key, value in schema.items() if key not in _ANNOTATIONS}
+            if "const" in rest and "enum" not in rest:
+                rest["enum"] = [rest.pop("const")]
+            if alternatives := list(self._alternatives(rest)):
+                pending += alternatives
+            else:
+                branches.append(rest)
+        return branches if len(pending) <= _MAX_STEPS else [{}]
+
+    @cached_property
+    def types(self) -> set[str] | None:
+        """Those of `type_of` that it allows, or None if the schema does not tell."""
+        types: set[str] = set()
+        for branch in self.branches:
+            if isinstance(branch.get("enum"), list):
+                types.update(map(type_of, branch["enum"]))
+            elif isinstance(kind := branch.get("type"), str):
+                types.add("number" if kind == "integer" else kind)
+            else:
+                return None
+        return types
+
+    @cached_property
+    def is_plain_text(self) -> bool:
+        """Whether it is a string, or else null, with at most a length or a list of values."""
+        return "string" in (self.types or ()) and all(map(_is_plain_text, self.branches))
+
+    def _alternatives(self, schema: dict[str, Any]) -> Iterator[Mapping[str, Any]]:
+        match schema:
+            case {"type": list(kinds), **rest} if "enum" not in rest:
+                yield from ({**rest, "type": kind} for kind in kinds)
+            case {"anyOf": list(options), **rest} | {"allOf": [_] as options, **rest}:
+                yield from ({**rest, **_as_schema(option)} for option in options)
+            case {"oneOf": list(options), **rest}:
+                # The keyword is kept, so that the branch is not taken for plain text.
+                yield from ({**rest, **_as_schema(option), "oneOf": None} for option in options)
+            case {"$ref": str(path), **rest}:
+                group, _, name = path.removeprefix("#/").partition("/")
+                if target := _as_schema(self.schema.get(group)).get(name):
+                    yield {**_as_schema(target), **rest}
+
+
+def parameters_of(schema: Mapping[str, Any]) -> dict[str, Parameter]:
+    required = schema.get("required")
+    names = [name for name in required if isinstance(name, str)] if type(required) is list else []
+    properties = dict(_as_schema(schema.get("properties")))
+    properties |= {n: schema.get("additionalProperties") for n in names if n not in properties}
+    definitions = {key: schema[key] for key in _DEFINITIONS if key in schema}
+    return {
+        name: Parameter({**definitions, **_as_schema(own)}, name in names)
+        for name, own in properties.items()
+        if own is not False
+    }
+
+
+def separate_parameters(tool: Tool) -> dict[str, Parameter]:
+    """For a format that enforces each argument by itself."""
+    if tool.strict and (joint := [key for key in _JOINT_KEYWORDS if key in tool.parameters]):
+        raise RequestError(
+            f"the tool {tool.name!r}: {joint[0]} cannot be enforced at the top of its parameters, "
+            "in this model's format of calls"
+        )
+    return parameters_of(tool.parameters)
+
+
+def texts_of(branch: Mapping[str, Any]) -> str:
+    """The lexeme of what one branch of a plain text allows, without quotes."""
+    if "enum" in branch:
+        return " | ".join(lark_literal("null" if v is None else v) for v in branch["enum"])
+    if branch["type"] == "null":
+        return '"null"'
+    return f"/(?s:.{{{branch.get('minLength', 0)},{branch.get('maxLength', '')}}})/"
+
+
+def type_of(value: object) -> str:
+    """JSON's name for it. Integers count as numbers."""
+    return "null" if value is None else _TYPES.get(type(value), "object")
+
+
+def _is_plain_text(branch: dict[str, Any]) -> bool:
+    match branch:
+        case {"enum": [_, *_] as values, **rest}:
+            return rest.keys() <= {"type"} and all(isinstance(v, str | None) for v in values)
+        case {"type": "string" | "null", **rest}:
+            lengths = ("minLength", "maxLength")
+            return all(key in lengths and type(value) is int for key, value in rest.items())
+    return False
+
+
+def _as_schema(value: object) -> Mapping[str, Any]:
+    return value if isinstance(value, Mapping) else {}

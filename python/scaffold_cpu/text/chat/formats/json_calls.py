@@ -6,11 +6,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from scaffold_cpu._native import lark_literal
-from scaffold_cpu.records.tool_calls import FunctionCall
-from scaffold_cpu.text.chat.formats.base import CallFormat, Function, from_json, to_json
-from scaffold_cpu.text.chat.lark import Lark
-from scaffold_cpu.text.chat.reader import Mismatch, Reader, Reading
-from scaffold_cpu.text.chat.tools import Tool, ToolUse
+from scaffold_cpu.records import FunctionCall
+
+from ..lark import Lark
+from ..reader import Mismatch, Reader, Reading
+from ..tools import Tool, ToolUse
+from .base import CallFormat, Function, from_json, to_json
 
 _COMBINATORS = ("allOf", "anyOf", "oneOf", "$ref")
 _SEPARATORS = re.compile(r"[;\s]*")

@@ -5,24 +5,23 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from scaffold_cpu._native import lark_literal
-from scaffold_cpu.records.tool_calls import FunctionCall
-from scaffold_cpu.text.chat.formats.base import (
+from scaffold_cpu.records import FunctionCall
+
+from ..lark import ANY_TEXT, Lark
+from ..reader import Mismatch, Reader, Reading
+from ..tools import Tool, ToolUse
+from .base import (
     PYTHON_WORDS,
     CallFormat,
     Function,
-    from_json,
-    to_json,
-)
-from scaffold_cpu.text.chat.formats.parameters import (
     Parameter,
+    from_json,
     parameters_of,
     separate_parameters,
     texts_of,
+    to_json,
     type_of,
 )
-from scaffold_cpu.text.chat.lark import ANY_TEXT, Lark
-from scaffold_cpu.text.chat.reader import Mismatch, Reader, Reading
-from scaffold_cpu.text.chat.tools import Tool, ToolUse
 
 _FUNCTION, _FUNCTION_END = "<function=", "</function>"
 _PARAMETER, _PARAMETER_END = "<parameter=", "</parameter>"

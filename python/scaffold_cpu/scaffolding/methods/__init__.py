@@ -1,0 +1,1 @@
+"""Methods by name: a command's `Setup`, its `Strategy`, and their scorers."""

@@ -1,0 +1,229 @@
+"""What `ask`, `chat`, `serve` and `eval` run with. Every default is settled here, once."""
+
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from datetime import datetime
+from functools import cached_property
+from types import MappingProxyType
+from typing import Any, Literal
+
+from scaffold_cpu import RequestError, SamplingParams, Tokenizer
+from scaffold_cpu.engine import EngineOptions, ModelName, brief_identity
+from scaffold_cpu.hub import absolute_name, advised_sampling
+from scaffold_cpu.text import may_think, thinking_variables
+
+from ..runtime.branches import check_seed
+from ..runtime.controller import Controller
+from ..runtime.worker import Worker
+from ..tasks.prompts import Conversation, chat_prompt, conversation_of, with_conversation
+from ..tasks.settings import TOKEN_LIMITS
+from ..workers.cpu import CpuWorker
+from ..workers.model import ModelWorker
+from .built_in import RewardModel
+from .strategy import Strategy, built_in_strategy
+
+DEFAULT_MAX_TOKENS = 512
+# A thinking model gets this many for its thinking, and as many again for its reply.
+DEFAULT_THINKING_TOKENS = 1024
+
+Messages = Sequence[Mapping[str, Any]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setup:
+    """What the user chose, and what the model supplies for the rest. No weights are loaded."""
+
+    model: ModelName
+    """As the user named it."""
+    engine: EngineOptions
+    sampling: Mapping[str, Any]
+    """The fields of `SamplingParams` that the user gave."""
+    strategy: Strategy | None
+    """None if replies are plain, unless a request or a turn chooses a method."""
+    reward_model: RewardModel | None
+    prompts: Literal["chat", "raw", "either"]
+    system: str | None
+    think: bool
+    date: str | None = None
+    """What a chat template is told that today is. None is the real date."""
+    stored_defaults: Mapping[str, Any] | None = None
+    """What `defaults` were when a run that is being resumed began."""
+
+    @classmethod
+    def of(
+        cls,
+        model: ModelName,
+        engine: EngineOptions,
+        *,
+        sampling_params: Mapping[str, Any],
+        strategy: str | None,
+        reward_model: ModelName | None = None,
+        prompts: Literal["chat", "raw", "either"] = "chat",
+        system: str | None = None,
+        think: bool = True,
+        **for_strategy: Any,
+    ) -> "Setup":
+        """Check the user's choices, so that a mistake costs no wait."""
+        if prompts == "raw" and (not think or system is not None):
+            raise ValueError("--no-think and --system need the chat template, which --raw skips")
+        check_seed(sampling_params.get("seed"))
+        scorer = None if reward_model is None else RewardModel(reward_model, vars(engine))
+        chosen = None
+        if strategy is not None:
+            chosen = Strategy(
+                strategy, sampling_params=sampling_params, reward_model=scorer, **for_strategy
+            )
+        elif scorer:
+            scorer.check()
+        return cls(
+            model=model,
+            engine=engine,
+            sampling=MappingProxyType(dict(sampling_params)),
+            strategy=chosen,
+            reward_model=scorer,
+            prompts=prompts,
+            system=system,
+            think=think,
+        )
+
+    @cached_property
+    def defaults(self) -> Mapping[str, Any]:
+        """The model's advised `sampling`, whether it `thinks`, and the `date` if it reads one."""
+        if self.stored_defaults is not None:
+            return {"sampling": {}, "thinks": False, "date": None, **self.stored_defaults}
+        tokenizer, is_chat = self.engine.load_tokenizer(), self.prompts != "raw"
+        if self.prompts == "chat" and tokenizer.chat_template is None:
+            raise ValueError(
+                f"{self.model} has no chat template: use an instruction-tuned model, or --raw "
+                "in the commands that have it"
+            )
+        return {
+            "sampling": advised_sampling(self.engine.model, self.engine.revision),
+            "thinks": is_chat and _thinks_in_chat(tokenizer, self._template_options(self.date)),
+            "date": self.date
+            if is_chat and "strftime_now" in str(tokenizer.chat_template)
+            else None,
+        }
+
+    @cached_property
+    def template_options(self) -> Mapping[str, Any]:
+        return self._template_options(self.defaults["date"] or self.date)
+
+    @cached_property
+    def limits(self) -> Mapping[str, int | None]:
+        """The token limits of a method's samples. A plain reply has none but the user's."""
+        return _token_limits(self.sampling, thinks=self.defaults["thinks"])
+
+    def implied_limits(
+        self, overrides: Mapping[str, Any], *, thinks: bool
+    ) -> dict[str, int | None]:
+        """The two limits were chosen together, so a request that changes one may move the other."""
+        if "max_thinking_tokens" in overrides and "max_tokens" not in overrides:
+            total = self.limits["max_tokens"] or 0
+            reply = total - (self.limits["max_thinking_tokens"] or 0)
+            return {
+                "max_tokens": overrides["max_thinking_tokens"] + (reply if reply > 0 else total)
+            }
+        wanted = _token_limits(
+            {**self.sampling, **overrides}, thinks=thinks or self.defaults["thinks"]
+        )
+        return {k: v for k, v in wanted.items() if v != self.limits[k] and k not in overrides}
+
+    def with_system(self, messages: Messages) -> Messages:
+        """The system message comes first, unless the conversation has its own."""
+        roles = {message["role"] for message in messages}
+        if self.system is None or not roles or roles & {"system", "developer"}:
+            return messages
+        return [{"role": "system", "content": self.system}, *messages]
+
+    def prompt(self, tokenizer: Any, asked: str | Messages, question: str = "") -> str | list[int]:
+        """Of raw text or of a chat. `question` is what is asked, without instructions or shots."""
+        if isinstance(asked, str):
+            return with_conversation(asked, Conversation.of_question(question or asked))
+        prompt = chat_prompt(tokenizer, self.with_system(asked), **self.template_options)
+        conversation = conversation_of(prompt)
+        return with_conversation(prompt, conversation and replace(conversation, question=question))
+
+    def varied(self, name: str | None = None, samples: int | None = None, **hooks: Any) -> Strategy:
+        """The method that a request or a turn chooses, with the command's settings and scorer."""
+        if self.strategy is not None:
+            return self.strategy.varied(name, samples, **hooks)
+        return built_in_strategy(str(name), samples, self.sampling, self.reward_model, **hooks)
+
+    def build(
+        self, strategy: Strategy, worker: ModelWorker
+    ) -> tuple[Controller, Mapping[Hashable, Worker]]:
+        """The two arguments of `ScaffoldingLlm`."""
+        return strategy.build(worker, self.defaults["sampling"])
+
+    @contextmanager
+    def worker(
+        self, end_strings: Sequence[str] = (), stop_line: str | None = None
+    ) -> Iterator[CpuWorker]:
+        """Load the model. Its defaults also cover the tasks that a user's controller makes."""
+        defaults = {**self.defaults["sampling"], **self.limits, "stop_line": stop_line}
+        with CpuWorker(self.engine, sampling_params=defaults) as worker:
+            worker.end_strings = end_strings
+            try:
+                yield worker
+            finally:
+                if self.reward_model:
+                    self.reward_model.shutdown()
+
+    def plain_sampling(self, worker: CpuWorker) -> dict[str, Any]:
+        """That of a reply with no method. Refuses now what would make every such reply fail."""
+        if worker.head != "vocabulary":
+            raise ValueError(f"{self.model} is a reward model, which cannot generate")
+        if given := {name: it for name, it in self.sampling.items() if name not in TOKEN_LIMITS}:
+            # Only the engine knows their ranges.
+            worker.llm.generate([0], SamplingParams(max_tokens=0, **given))
+        return {**self.defaults["sampling"], **self.sampling}
+
+    def settings(self) -> dict[str, Any]:
+        """Whatever can change an answer, with defaults spelt out. Threads and batches cannot."""
+        engine = self.engine.that_change_bits()
+        del engine["tensor_parallel_size"]  # Ranks only change rounding: see `identity`.
+        return {
+            "model": absolute_name(self.model),
+            "revision": self.engine.revision,
+            "tokenizer": self.engine.tokenizer,
+            **engine,
+            "raw": self.prompts == "raw",
+            "system": self.system,
+            # None unless given, as in the files from before the option.
+            "no_think": None if self.think else True,
+            "date": self.defaults["date"],
+            **{name: limit for name, limit in self.limits.items() if limit is not None},
+            **(self.strategy.settings(self.defaults["sampling"]) if self.strategy else {}),
+        }
+
+    def identity(self) -> dict[str, Any]:
+        """As much of its worker's as needs no loading, and the reward model's weights."""
+        scorer = self.reward_model and brief_identity(self.reward_model.options)["weights"]
+        return brief_identity(self.engine) | ({"reward_weights": scorer} if scorer else {})
+
+    def _template_options(self, date: str | None) -> dict[str, Any]:
+        options = thinking_variables(None if self.think else "none")
+        if date is not None:
+            options["strftime_now"] = lambda layout: datetime.fromisoformat(date).strftime(layout)
+        return options
+
+
+def _token_limits(given: Mapping[str, Any], *, thinks: bool) -> dict[str, int | None]:
+    """Those that are `given` stand. The others leave the model enough tokens for its reply."""
+    total, thinking = map(given.get, TOKEN_LIMITS)
+    if total is None:
+        thinking = DEFAULT_THINKING_TOKENS if thinks and thinking is None else thinking
+        total = (thinking or 0) + (DEFAULT_THINKING_TOKENS if thinks else DEFAULT_MAX_TOKENS)
+    return dict(zip(TOKEN_LIMITS, (total, thinking), strict=True))
+
+
+def _thinks_in_chat(tokenizer: Tokenizer, template_options: Mapping[str, Any]) -> bool:
+    options = {"add_generation_prompt": True, **template_options}
+    try:
+        question = [{"role": "user", "content": "?"}]
+        prompt = tokenizer.apply_chat_template(question, tokenize=False, **options)
+    except RequestError:
+        return False  # No template, or one whose failure the first real prompt will report.
+    return may_think(tokenizer.chat_template or "", prompt)

@@ -1,1 +1,0 @@
-"""Admits requests, and runs each as a job: on the engine, or through a strategy."""
