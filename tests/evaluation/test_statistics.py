@@ -65,7 +65,7 @@ def test_a_pool_too_large_to_count_is_drawn_from_repeatably(monkeypatch):
     groups = [0] * 20 + [1] * 18 + [2] * 12 + list(range(3, 10)) + [None] * 7
     pool, counts = [sample(group == 0, group=group) for group in groups], (1, 2, 8, 32, 64)
     exact = [figures.vote_of(pool, k) for k in counts]
-    monkeypatch.setattr(subsets, "_LARGEST_EXACT_POOL", 0)
+    monkeypatch.setattr(figures, "_LARGEST_EXACT_POOL", 0)
     drawn = [figures.vote_of(pool, k) for k in counts]
     assert drawn != exact and drawn == pytest.approx(exact, abs=0.035)
     figures._share_of_draws_won.cache_clear()

@@ -4,7 +4,7 @@ import json
 import pickle
 
 import pytest
-from scaffold_cpu import SamplingParams
+from scaffold_cpu import RequestError, SamplingParams
 from scaffold_cpu.cli import main
 from scaffold_cpu.hub.location import advised_sampling
 from scaffold_cpu.scaffolding import (
@@ -83,6 +83,12 @@ def test_a_sample_ends_at_the_answer_line_of_its_reply(thinker):
         output = run(worker, GenerationTask(input_str="<think>")).create_scaffolding_output()
 
     assert (output.reply, output.finish_reason) == ("".join(REPLY[:2]), "stop")
+
+
+@pytest.mark.parametrize("pattern", ["(", 7])
+def test_a_stop_line_that_is_no_pattern_is_refused(tiny_llm, pattern):
+    with pytest.raises(RequestError, match="stop_line"):
+        tiny_llm.generate("a", SamplingParams(stop_line=pattern))
 
 
 def test_best_of_n_prefers_any_reply_to_a_better_score_without_one():

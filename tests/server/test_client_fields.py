@@ -115,6 +115,18 @@ def test_a_prompt_that_is_too_long_has_the_code_that_clients_look_for(tiny_serve
     assert (status, json.loads(reply)["error"]["code"]) == (400, "context_length_exceeded")
 
 
+def test_an_error_that_only_quotes_the_words_has_no_such_code(tiny_server):
+    _, too_long = tiny_server.call("/v1/completions", {"prompt": "a" * 9000})
+    words = json.loads(too_long)["error"]["message"]
+    body = {"prompt": "a", "guided_decoding": {"regex": f"({words}"}}
+
+    status, reply = tiny_server.call("/v1/completions", body)
+
+    error = json.loads(reply)["error"]
+    assert words in error["message"]
+    assert (status, error["code"]) == (400, None)
+
+
 def test_upstreams_cache_hints_and_token_counts_are_answered(tiny_server):
     hint = {"model": MODEL, "prefixes": [[5, 6]], "num_tokens_to_keep": [1]}
 

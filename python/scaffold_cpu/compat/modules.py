@@ -13,9 +13,9 @@ from scaffold_cpu import CompletionOutput, Logprob, RequestError, scaffolding
 from scaffold_cpu.records import parsed_arguments
 from scaffold_cpu.scaffolding import (
     MCPCallTask,
-    RemovedResult,
     Task,
     TaskCollection,
+    removed_result,
 )
 
 from .llm import LLM, Config, GenerationResult, SamplingParams
@@ -104,7 +104,7 @@ def runtime_modules(package: Path | None) -> Modules:
 
 def scaffolding_modules() -> Modules:
     """`scaffold_cpu.scaffolding` under upstream's names."""
-    RemovedResult.stand_in = RESULT
+    removed_result.stand_in = RESULT
     names = {name: getattr(scaffolding, name) for name in scaffolding.__all__}
     names["TRTLLMWorker"] = scaffolding.CpuWorker
     names |= {"QueryCollector": QueryCollector, "system_prompt": system_prompt}

@@ -87,7 +87,7 @@ from .tasks.task import (
     TaskStatus,
     TokenizeTask,
 )
-from .tasks.task import RemovedResult as RemovedResult
+from .tasks.task import removed_result as removed_result
 from .tasks.task import split_output as split_output
 from .workers.cpu import CpuWorker, RayWorker
 from .workers.mcp import MCPWorker

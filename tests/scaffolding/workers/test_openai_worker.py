@@ -19,6 +19,8 @@ from scaffold_cpu.scaffolding import (
     NativeGenerationController,
     OpenAIToolDescription,
     OpenaiWorker,
+    ScaffoldingLlm,
+    Strategy,
     StreamGenerationTask,
     TaskError,
     TaskStatus,
@@ -278,3 +280,19 @@ def test_our_own_server_takes_a_replays_requests_and_hints(tiny_dir, tiny_llm):
     local = run(CpuWorker(tiny_llm), GenerationTask(**fields))
     assert (turn.output_tokens, turn.usage_prompt_tokens) == (local.output_tokens, 2)
     assert count.token_count == run(CpuWorker(tiny_llm), TokenizeTask(content="abc")).token_count
+
+
+def test_a_method_needs_no_local_engine(tiny_dir, tiny_llm):
+    def vote(worker):
+        strategy = Strategy("vote", samples=3, sampling_params={"seed": 1})
+        with ScaffoldingLlm(*strategy.build(worker)) as runner:
+            trace = runner.generate("Once").trace.to_dict()
+        return sorted(task["output"] for task in trace["tasks"])
+
+    limits = {"max_tokens": 5, "ignore_eos": True}
+    with serving(tiny_dir) as server:
+        remote = OpenaiWorker(server.new_client(openai.AsyncOpenAI), MODEL, sampling_params=limits)
+        texts = vote(remote)
+
+    assert texts == vote(CpuWorker(tiny_llm, sampling_params=limits))
+    assert (remote.stats().generated_tokens, remote.identity()["model"]) == (15, MODEL)

@@ -79,6 +79,21 @@ def test_gemmas_thinking_is_set_apart_in_a_chat_and_in_a_task(load, tmp_path):
         assert (output.thinking, output.reply) == (thinking, "It is 5.")
 
 
+def test_the_engine_marks_harmonys_thinking_where_its_text_does(load, tmp_path):
+    pieces = ["<|channel|>", "analysis", "<|message|>", "Hm.", "<|end|>", "<|start|>", "assistant"]
+    folder = write_replying_model(
+        tmp_path, pieces, special=HARMONY.tokens, template=HARMONY_TEMPLATE
+    )
+    workers = {NativeGenerationController.WorkerTag.GENERATION: CpuWorker(load(folder))}
+    for count in (4, 5, 7):
+        controller = NativeGenerationController({"max_tokens": count})
+        with ScaffoldingLlm(controller, workers) as runner:
+            output = runner.generate("model\n").outputs[0]
+        split = split_thinking(output.text)
+        assert (output.thinking, output.reply) == (split.thinking, split.reply)
+        assert output.thinking.startswith("Hm.") and not output.reply
+
+
 @pytest.mark.parametrize("cut", [list, lambda text: [text]], ids=["by character", "whole"])
 @pytest.mark.parametrize(
     ("text", "expected"),

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field, fields
 from enum import Enum
 from itertools import takewhile
-from typing import Any, ClassVar
+from typing import Any
 
 from scaffold_cpu.llm import Prompt
 from scaffold_cpu.text import Split, ends_in_thinking, split_thinking
@@ -30,23 +30,26 @@ class _UnsetStops(list[str]):
     """Likewise, until a string is added."""
 
 
-class RemovedResult:
+class _RemovedResult:
     """`task.result`, which upstream removed: an ordinary attribute, unless `compat` supplies it."""
 
-    stand_in: ClassVar[property | None] = None
+    stand_in: property | None = None
 
     def __get__(self, task: Any, owner: type | None = None) -> Any:
-        if RemovedResult.stand_in is not None:
-            return RemovedResult.stand_in.__get__(task, owner)
+        if self.stand_in is not None:
+            return self.stand_in.__get__(task, owner)
         if task is None or "result" not in vars(task):
             raise AttributeError("a task has no result: use output_str, output_tokens and logprobs")
         return vars(task)["result"]
 
     def __set__(self, task: Any, value: Any) -> None:
-        if RemovedResult.stand_in is None:
+        if self.stand_in is None:
             vars(task)["result"] = value
         else:
-            RemovedResult.stand_in.__set__(task, value)
+            self.stand_in.__set__(task, value)
+
+
+removed_result = _RemovedResult()
 
 
 @dataclass
@@ -145,7 +148,7 @@ class GenerationTask(Task):
     # What `OpenaiWorker` sent, without the prompt, the messages and the tools.
     llm_request_params: dict[str, Any] | None = field(default=None, kw_only=True)
 
-    result = RemovedResult()
+    result = removed_result
 
     def __getstate__(self) -> dict[str, Any]:
         given = {name: value for name, value in vars(self).items() if not _is_unset(value)}
