@@ -188,3 +188,30 @@ def test_speculation_options_reach_the_engine_and_leave_the_text_alone(cli, tiny
     assert (plain["text"], plain["metadata"]) == (drafted["text"], drafted["metadata"])
     assert "draft_model" in ask("--draft-model", tmp_path / "none")[2]
     assert "needs speculation" in ask("--draft-model", tiny_dir, "--no-speculation")[2]
+
+
+def test_an_open_question_gets_one_reply_and_no_tally(cli, says_42):
+    status, out, _ = cli("ask", "Why is the sky blue?", "--model", says_42)
+
+    reply, _, remark, speed = out.splitlines()
+    assert (status, reply) == (0, "is 42")
+    assert remark.startswith("There was nothing to count") and speed.startswith("6 tokens")
+
+
+def test_phrases_that_never_agree_are_not_tallied(cli, tiny_dir, tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "from scaffold_cpu.scaffolding import *\n"
+        "def make(worker):\n"
+        "    words = iter(['red sky', 'blue sea', 'old oak', 'new moon'])\n"
+        "    sample = NativeGenerationController({'temperature': 1, 'max_tokens': 4})\n"
+        "    return MajorityVoteController(sample, 4, extract_answer=lambda _: next(words))\n"
+    )
+    strategy = f"{tmp_path}/mine.py:make"
+    _, out, _ = cli("ask", "Thoughts?", "--model", tiny_dir, "--strategy", strategy, "--json")
+
+    assert (json.loads(out)["nothing_to_count"], json.loads(out)["answer"]) == (True, None)
+
+
+def test_a_vote_of_unfinished_samples_says_so(cli, says_42):
+    _, out, _ = cli("ask", "How many?", "--model", says_42, "--max-tokens", 4)
+    assert "No sample finished" in out and "\nAnswer: 4\n" in out

@@ -195,7 +195,8 @@ def test_resuming_refuses_other_settings_and_an_edited_controller(evaluate, own,
 def test_a_run_that_could_not_start_does_not_claim_its_file(evaluate, sevens, tmp_path):
     run = [*sevens, "--strategy", "vote", "--output", tmp_path / "run"]
     error = evaluate(*run, "--top-p", 2, status=1)
-    assert "top_p" in error and error.count("\n") == 1
+    assert error.splitlines()[-1].startswith("scaffold-cpu: error: top_p")
+    assert error.count("error") == 1
     assert evaluate(*run)["problems"] == len(SUMS)
 
 

@@ -271,3 +271,93 @@ def test_a_curve_counts_what_the_scorer_computed(digits, strategy):
     # A pool's estimate keeps all of the generator's prefill, which a cache would make one prompt.
     extra = 3 * one.summary.prompt_tokens if strategy == "best-of-n" else 0
     assert small == one.summary.tokens + one.summary.prefill_tokens + extra
+
+
+def test_the_mapping_is_printed_before_the_model_runs_and_kept(tiny_dir, tmp_path, capsys):
+    rows = [
+        {"question": "Metal?\x1b", "options": ["air", "tin"], "answer": "tin", "code": "secret"},
+        *ROWS,
+    ]
+    limit = {"max_tokens": 1}
+    evaluate(rows, tiny_dir, sampling_params=limit, output=tmp_path / "run", progress=True)
+
+    assert capsys.readouterr().err.splitlines()[:9] == [
+        "4 rows with question: 'question'; answer: 'answer'",
+        "1 row with question: 'question'; choices: 'options'; answer: 'answer'; not shown: 'code'",
+        "Kinds of answer: 4 number, 1 letter",
+        "The first problem, as the model gets it:",
+        "  | Metal?\\x1b",
+        "  | A. air",
+        "  | B. tin",
+        "  | Reason step by step, and put your final answer in \\boxed{}.",
+        "Its reference: B",
+    ]
+    mapping = read_run(tmp_path / "run").mapping
+    assert mapping["kinds"] == {"number": 4, "letter": 1}
+    assert mapping["layouts"][1]["not_shown"] == ["code"]
+
+
+def test_an_extractor_decides_both_votes_and_grades(digits, tmp_path):
+    def next_number(text):
+        return None if text == "8" else int(text) + 1
+
+    options = {"strategy": "vote", "samples": 8, "output": tmp_path / "run"}
+    for result in digits(extractor=next_number, **options).run.results:
+        for sample in result.samples:
+            assert sample.answer == str(next_number(sample.text) or "")
+            assert sample.correct == (sample.answer == result.expected)
+            assert (sample.group is None) == (sample.text == "8")
+        assert result.metadata["answer"] == result.answer
+    with pytest.raises(ValueError, match="extractor"):
+        digits(**options)
+
+
+@pytest.mark.parametrize(("strategy", "count"), [("vote", 1), ("best-of-n", 0)])
+def test_a_vote_says_that_it_ignores_a_graders_answers(digits, caplog, strategy, count):
+    digits(strategy=strategy, samples=2, grader=lambda row, text: ("mine", True))
+    assert caplog.text.count("--extractor") == count
+
+
+@pytest.mark.parametrize(
+    ("file", "content"),
+    [("chat_template.jinja", "{{ messages[0].content }}"), ("generation_config.json", None)],
+)
+def test_an_edited_template_or_end_token_is_another_model(resume, model, file, content):
+    resume(4)
+    (model / file).write_text(content or json.dumps({"eos_token_id": [70]}))
+    with pytest.raises(ValueError, match="whose (chat_template|end_tokens) differed"):
+        resume(4)
+
+
+def test_an_edited_row_is_graded_anew_or_refused(tiny_dir, tmp_path):
+    def run(strategy, wanted):
+        rows = [{"question": "Q", "wanted": wanted}]
+        options = {"strategy": strategy, "samples": 2, "output": tmp_path / strategy}
+        options |= {"sampling_params": DIGITS, "sample_store": None}
+        return evaluate(rows, tiny_dir, grader=lambda row, text: text in row["wanted"], **options)
+
+    before, after = run("vote", "5678"), run("vote", "0")
+    assert (before.summary.correct, after.summary.correct, after.generated_tokens) == (1, 0, 0)
+    assert read_run(tmp_path / "vote").results == after.run.results
+    assert not any(sample.correct for sample in after.run.results[0].samples)
+    run("early-vote", "5678")
+    with pytest.raises(ValueError, match="another row 1"):
+        run("early-vote", "0")
+
+
+@pytest.mark.parametrize("graded_with", [None, "no math-verify"], ids=["older", "edited"])
+def test_stored_samples_are_graded_by_todays_rules(tiny_dir, tmp_path, graded_with):
+    rows = [{"question": "A box holds 12 eggs. How many are in 7 boxes?", "answer": 84}]
+    options = {"strategy": "vote", "samples": 3, "output": tmp_path / "run"}
+    evaluate(rows, tiny_dir, sampling_params=DIGITS, **options)
+    header, result = map(json.loads, (tmp_path / "run").read_text().splitlines())
+    texts = ["So 19 eggs are in 7 boxes.", "So 84 eggs are in 7 boxes.", "It is 84."]
+    for sample, text, group in zip(result["samples"], texts, (0, 0, 1), strict=True):
+        sample.update(text=text, group=group, correct=bool(group), truncated=False)
+    result.update(text=texts[0], correct=False, graded_with=graded_with)
+    (tmp_path / "run").write_text(f"{json.dumps(header)}\n{json.dumps(result)}\n")
+
+    (now,) = evaluate(rows, tiny_dir, sampling_params=DIGITS, **options).run.results
+
+    assert (now.correct, now.text) == ((True, texts[1]) if graded_with else (False, texts[0]))
+    assert [(each.text, each.correct) for each in now.samples] == [(t, "84" in t) for t in texts]

@@ -1,16 +1,19 @@
 import random
-from contextlib import closing
 
 import pytest
-from scaffold_cpu.answers import math_verify_client
+from scaffold_cpu.answers import Extractor, math_verify_client, same_value
 from scaffold_cpu.evaluation.figures import wilson_interval
 from scaffold_cpu.evaluation.grader import GRADER_NAMES, Grader
+from scaffold_cpu.evaluation.problems import Problem, read_problems
+from scaffold_cpu.text import Split
 
 
-@pytest.fixture(scope="module")
-def grader():
-    with closing(Grader()) as grader:
-        yield grader
+def graded(reference, text, *functions, **row):
+    (problem,) = read_problems([{"question": "Q", "answer": reference} | row])
+    grader = Grader([problem], *functions)
+    if not functions:
+        grader.same_answer = same_value  # Its math-verify is running already.
+    return grader.grade(problem, Split(text, 0, False))
 
 
 @pytest.mark.parametrize(
@@ -34,7 +37,7 @@ def grader():
     ],
 )
 def test_a_marked_answer_is_found_and_a_heading_is_not_one(text, marks_answers, answer):
-    assert Grader(marks_answers=marks_answers).ballot(text) == answer
+    assert Extractor(marks_answers=marks_answers)(text) == answer
 
 
 # A reference, what is right in a box, and what is wrong there.
@@ -62,7 +65,28 @@ BOXED = [
     ("y = 2x + 3", ["2x + 3", "2x - y + 3 = 0"], ["y = 3x + 2"]),
     ("x = 3", ["3"], ["y = 3"]),
     ("x = 1, y = 2", ["y = 2, x = 1"], ["x = 2, y = 1", "2"]),
-    ("-3, 8", ["8, -3", r"x = 8 \text{ or } x = -3"], ["8", "-3, 8, 9"]),
+    ("-3, 8", ["-3 and 8", "(-3, 8)", r"x = 8 \text{ or } x = -3"], ["8, -3", "8", "-3, 8, 9"]),
+    ("1,1,0", ["1, 1, 0", "[1, 1, 0]"], ["0,1,1", "1,0", "(0, 1, 1)", "110"]),
+    ("no, yes, yes", [r"\text{No, Yes, Yes}"], ["no", "yes, yes, no"]),
+    ("AD, BC, AB", ["AD,BC,AB"], ["A, DBC, AB", "AB, BC, AD"]),
+    (r"1 \pm \sqrt{2}", [r"1 - \sqrt{2}, 1 + \sqrt{2}"], [r"1 + \sqrt{2}"]),
+    ("] ) }", ["] ) }", r"])\}"], ["] )", "} ) ]"]),
+    ("] )", ["])"], ["] ) }"]),
+    ("3 hours", ["3", "3 hr", r"3\text{ h}", "3 h"], [r"3\text{minutes}", "3 days", "3 s"]),
+    ("$5", ["5", r"\$5.00", "5 dollars", "5 dollars a day"], ["5 cents", "€5", r"5\%"]),
+    ("60 km/h", ["60 kilometres per hour", "60 kph"], ["60 mph", "60 km", "60 hours per km"]),
+    (r"9 \text{ cm}^2", ["9 square centimeters", "9 cm²"], ["9 cm", r"9 \text{ cm}^3"]),
+    ("5 km north", ["5 km", "5 kilometers to the north"], ["5 km south", "5 miles north"]),
+    ("10% increase", [r"10\%"], ["10% decrease"]),
+    ("20°C", ["20 degrees Celsius", r"20^\circ"], ["20°F"]),
+    ("5 m", ["5"], ["5 s", "5 km"]),
+    (r"2\sqrt{3} \text{ cm}", [r"\sqrt{12}"], [r"2\sqrt{3} \text{ km}"]),
+    ("Yes. Cork is lighter than water.", ["Yes", "Yes, it would float"], ["No", "water"]),
+    (["Ana Torvik", "Torvik"], ["torvik", '["Ana Torvik", "Torvik"]'], ["Ana", "Torvik, Lio"]),
+    (["9 seasons", "9"], ["9", "9 seasons"], ["9 hours"]),
+    ("No. 84% of them survive, or more.", ["no"], ["84"]),
+    ("四" * 200 + "$x$", ["四" * 200 + "x"], ["四" * 199]),
+    ({"value": "Oslo", "aliases": ["Oslo", "Christiania"]}, ["Christiania"], ["Bergen"]),
     ("(1, 2)", [r"\left( 1, \frac42 \right)"], ["(2, 1)"]),
     ("[0, 0.5]", [r"\left[0, \frac12\right]"], ["(0, 0.5]"]),
     (r"x \le 3", [r"3 \ge x"], [r"x \ge 3", "3"]),
@@ -106,7 +130,17 @@ REPLIES = [
     ("27", ["答えは２７個です。", "উত্তর ২৭", "الجواب ٢٧"], []),
     ("3e8", ["Light goes 3 x 10^8 m/s.", "It goes at 3.0e8."], ["It is 8."]),
     ("60", ["#### 1 Count the rows\n5 rows of 12.\n\\boxed{60}", r"\boxed{5}, no: \boxed{60}"], []),
-    ("-3, 8", [r"\boxed{-3} and \boxed{8}.", r"$x_1 = \boxed{8}$, $x_2 = \boxed{-3}$"], []),
+    ("-3, 8", [r"\boxed{-3} and \boxed{8}.", r"$x_1 = \boxed{-3}$, $x_2 = \boxed{8}$"], []),
+    ("no, yes, yes", ["The answer is: no, yes, yes", "Answer: No, yes, yes."], ["Answer: no"]),
+    ("no", ["The answer is no, it sinks."], ["The answer is no, yes, yes"]),
+    ("[emma, lily]", ["The answer is [emma, lily].", "Answer: emma, lily"], ["Answer: [lily]"]),
+    ("the early 1980s", ["The answer is the early 1980s."], ["The answer is 1980."]),
+    ("as, but, so", ["The answer is as, but, so."], []),
+    ("3 hours", ["It takes 3 hours.", "It takes 3 in all."], ["It takes 3 minutes."]),
+    ("$5", ["It costs $5.", "She earns $5 per day."], ["It costs 5 cents.", "It costs £5."]),
+    ("5 km north", ["She is 5 km north of it."], ["She is 5 km to the south."]),
+    ("18500", ["Le total est de 18\u202f500 euros.", "Es sind 18\xa0500."], ["It is 500."]),
+    ("Norvik", ["Not Sudby. <answer>\nNorvik\n</answer>"], ["Norvik? <answer>Sudby</answer>"]),
     ("8", [r"$\boxed 8$"], [r"The roots are \boxed{-3} or \boxed{8}."]),
     ("Lena", ["5 - 3 = 2, so the taller one is Lena.", "The answer is **Lena**."], ["It is Neal."]),
     ("Lena", ["So Lena has 2 more."], ["So Neal has more than Lena."]),
@@ -120,47 +154,98 @@ REPLIES = [
 
 
 @pytest.mark.parametrize(("reference", "right", "wrong"), BOXED)
-def test_equal_answers_are_right_and_no_others(grader, reference, right, wrong):
+def test_equal_answers_are_right_and_no_others(reference, right, wrong):
     def accepted(answer):
-        return grader.grade({}, reference, f"So \\boxed{{{answer}}}.").correct
+        return graded(reference, f"So \\boxed{{{answer}}}.").correct
 
     assert list(filter(accepted, right + wrong)) == right
 
 
 @pytest.mark.parametrize(("reference", "right", "wrong"), REPLIES)
-def test_the_whole_answer_is_found_in_a_reply(grader, reference, right, wrong):
-    assert [text for text in right + wrong if grader.grade({}, reference, text).correct] == right
+def test_the_whole_answer_is_found_in_a_reply(reference, right, wrong):
+    assert [text for text in right + wrong if graded(reference, text).correct] == right
 
 
-def test_an_equation_gives_a_number_only_if_its_left_side_was_asked_for(grader):
-    assert grader.grade({"question": "Find $a+b$."}, "7", r"\boxed{a + b = 7}").correct
-    assert not grader.grade(
-        {"question": "If $a+b=c$, find $a$."}, "7", r"\boxed{a + b = 7}"
-    ).correct
+def test_an_equation_gives_a_number_only_if_its_left_side_was_asked_for():
+    assert graded("7", r"\boxed{a + b = 7}", question="Find $a+b$.").correct
+    assert not graded("7", r"\boxed{a + b = 7}", question="If $a+b=c$, find $a$.").correct
 
 
-def test_an_option_counts_as_its_letter(grader):
-    row = {"Question": "Which?", "Choices": ["neon", "0.5", "-0.5", "Cobalt"]}
-    assert grader.grade(row, "D", "The metal is cobalt.") == ("D", True)
-    assert grader.grade(row, "B", r"\boxed{\frac12}") == ("B", True)
-    assert grader.grade(row, "B", r"\boxed{-0.5}") == ("C", False)
+def test_an_option_counts_as_its_letter():
+    row = {"Choices": ["neon", "0.5", "-0.5", "Cobalt"]}
+    assert graded("D", "The metal is cobalt.", **row) == ("D", True)
+    assert graded("B", r"\boxed{\frac12}", **row) == ("B", True)
+    assert graded("B", r"\boxed{-0.5}", **row) == ("C", False)
+
+
+@pytest.mark.parametrize(
+    "question",
+    [
+        "Which floats?\nOptions:\n(A) granite\n(B) cork\n(C) lead\nThink first.",
+        "Which floats? A) granite B) cork C) lead",
+        "Ask A. Lind:\nA. granite, from B. Holm\nB. cork\nC. lead",
+    ],
+)
+@pytest.mark.parametrize("reference", ["(B)", "B", "b", "cork", ["B"]])
+def test_options_count_wherever_they_stand(question, reference):
+    replies = [r"\boxed{cork}", r"\boxed{B}", "The answer is Cork.", r"\boxed{lead}", "Answer: C"]
+    verdicts = [graded(reference, reply, question=question).correct for reply in replies]
+    assert verdicts == [True, True, True, False, False]
+
+
+def test_several_letters_beside_options_are_all_to_be_chosen():
+    replies = [r"\boxed{AC}", r"\boxed{A, C}", r"\boxed{A}", r"\boxed{A, B, C}"]
+    verdicts = [graded(["A", "C"], each, options=["x1", "x2", "x3"]).correct for each in replies]
+    assert verdicts == [True, True, False, False]
+
+
+@pytest.mark.parametrize(
+    ("question", "is_right"),
+    [
+        ("Find all integers x with x^2 = 16.", True),
+        ("Solve x^2 = 16.", True),
+        ("Give the two ends, in any order.", True),
+        ("Terms are in increasing order. Determine all possible values of m.", True),
+        ("Find all values of x, and list them from least to greatest.", False),
+        ("Give the minimum and the maximum.", False),
+    ],
+)
+def test_order_counts_unless_the_question_allows_any(question, is_right):
+    assert graded("-4, 4", r"\boxed{4, -4}", question=question).correct == is_right
+    ballots = [Extractor()(rf"\boxed{{{each}}}", question) for each in ("-4, 4", "4 and -4")]
+    assert same_value(*ballots) == is_right
+
+
+def test_with_the_json_grader_a_list_of_strings_is_one_answer():
+    assert not graded(["a1", "b1"], r"\boxed{a1}", "json").correct
+    assert graded(["a1", "b1"], 'They are ["a1", "b1"].', "json").correct
+
+
+def test_a_row_is_voted_on_as_it_is_graded():
+    rows = [{"question": "The winner?", "answer": "Lena"}, {"question": "Her lead?", "answer": 5}]
+    problems, reply = read_problems(rows), "The winner is Lena. She leads by 5."
+    grader = Grader(problems)
+    ballots = [grader.extractor(reply, each.asked) for each in problems]
+    verdicts = [grader.grade(each, Split(reply, 0, False)) for each in problems]
+    assert verdicts == [("Lena", True), ("5", True)] == [(each, True) for each in ballots]
 
 
 def test_a_kind_by_name_overrides_the_reference():
-    assert Grader("word").grade({}, "007", r"\boxed{7}") == ("7", False)
-    assert Grader("letter").ballot("I choose B.\nIt weighs 2 + 3 = 5.") == "B"
-    assert Grader("number").ballot("The winner is Lena, with 5.") == "5"
+    assert graded("007", r"\boxed{7}", "word") == ("7", False)
+    assert graded("007", r"\boxed{007}", "word") == ("007", True)
+    assert graded("x", "I choose B.\nIt weighs 2 + 3 = 5.", "letter").answer == "B"
+    assert graded("x", "The winner is Lena, with 5.", "number").answer == "5"
 
 
 def test_a_users_function_gets_the_row_and_its_edits_show_in_the_settings(tmp_path):
     file = tmp_path / "mine.py"
     file.write_text("def check(row, text): return row['Word'] in text")
-    first = Grader(f"{file}:check")
-    assert first.grade({"Word": "egg"}, "", "4 eggs") == ("4", True)
+    first = Grader([], f"{file}:check")
+    assert graded("1", "4 eggs", f"{file}:check", Word="egg") == ("4", True)
     file.write_text("def check(row, text): return text[0], False")
-    second = Grader(f"{file}:check")
-    assert second.grade({}, "", "eggs") == ("e", False)
-    assert first.settings()["grader_source"] != second.settings()["grader_source"]
+    second = Grader([], f"{file}:check")
+    assert graded("1", "eggs", f"{file}:check") == ("e", False)
+    assert first.settings["grader_source"] != second.settings["grader_source"]
 
 
 @pytest.mark.parametrize(
@@ -176,19 +261,24 @@ def test_a_users_function_gets_the_row_and_its_edits_show_in_the_settings(tmp_pa
 )
 def test_a_grader_that_cannot_work_is_refused(name, message):
     with pytest.raises(ValueError, match=message):
-        Grader(name).grade({}, "1", "1")
+        graded("1", "1", name)
 
 
 def test_any_text_gets_a_verdict(monkeypatch):
-    monkeypatch.setattr(math_verify_client, "_installed", lambda: False)
+    monkeypatch.setattr(math_verify_client, "has_math_verify", lambda: False)
     pieces = [*'0123 \n.,:/-=#$%{}[]()"\\^²½২负eB*', r"\boxed{", r"\frac", r"\text{", "#### "]
     pieces += ["The answer is ", "May ", " and ", "pm", " is ", "Lena", "```json", "million"]
-    chance, graders = random.Random(0), [Grader(name) for name in GRADER_NAMES]
+    pieces += ["<answer>", "</answer>", " km", "\nA. ", "\nB. ", "Find all ", " or ", "Yes. "]
+    chance = random.Random(0)
     for _ in range(2000):
-        reference, text = ("".join(chance.choices(pieces, k=chance.randrange(9))) for _ in "ab")
-        grader = chance.choice(graders)
-        assert grader.grade({}, reference, text).correct in (True, False)
-        assert grader.ballot(text) != ""
+        asked, answer, text = (
+            "".join(chance.choices(pieces, k=chance.randrange(9))) for _ in "abc"
+        )
+        problem = Problem(asked, answer, answer, 1, references=(answer,))
+        grader = Grader([problem], chance.choice(GRADER_NAMES))
+        assert grader.grade(problem, Split(text, 0, False)).correct in (True, False)
+        assert grader.extractor(text, asked) != ""
+        assert grader.same_answer.keys(answer)
 
 
 def test_the_interval_matches_published_values():

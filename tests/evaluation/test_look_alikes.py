@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from scaffold_cpu.evaluation import compare, evaluate
 from scaffold_cpu.evaluation.grader import Grader
-from scaffold_cpu.evaluation.problems import problems_from_rows, read_problems
+from scaffold_cpu.evaluation.problems import read_problems
 from support.thinking import write_thinking_model
 
 QUICK = {"sampling_params": {"max_tokens": 4}, "sample_store": None}
@@ -61,7 +61,7 @@ def test_a_grader_is_known_by_its_arguments_and_constants(monkeypatch):
             looking_for("b"),
             is_short,
         )
-        return [Grader(each).settings()["grader_source"] for each in graders]
+        return [Grader([], each).settings["grader_source"] for each in graders]
 
     before = digests()
     assert len(set(before)) == 5 and digests() == before
@@ -84,15 +84,20 @@ def test_a_file_with_no_header_keeps_rows_that_look_like_one(delimiter, tmp_path
 @pytest.mark.parametrize(
     ("rows", "warning"),
     [
-        ([{"question": "Sort.", "input": "3 1", "answer": "1 3"}], "not shown 'input'"),
         ([{"question": "x + 1?", "x": x, "answer": x + 1} for x in (3, 4)], "like an earlier one"),
         ([{"question": "When?", "answer": "03/05/2024"}], "month is unclear"),
         ([{"question": "a mod b?", "a": 7, "b": 3, "answer": 1}], "are read as options"),
     ],
 )
 def test_a_doubtful_reading_draws_a_warning(rows, warning, caplog):
-    problems_from_rows(rows)
+    read_problems(rows)
     assert warning in caplog.text
+
+
+def test_with_no_printout_unseen_words_draw_a_warning(tiny_dir, caplog):
+    row = {"question": "Sort.", "input": "3 1", "answer": "1 3", "solution": "So 1 3.", "id": 7}
+    evaluate([row], tiny_dir, **QUICK)
+    assert caplog.messages == ["the model is not shown 'input'"]
 
 
 def test_a_heading_does_not_beat_the_box_and_arrays_are_lists():
@@ -100,7 +105,7 @@ def test_a_heading_does_not_beat_the_box_and_arrays_are_lists():
         {"question": "?", "answer": "So $\\boxed{5}$.\n#### Check\n5 - 3 = 2"},
         {"question": "Which?", "choices": np.array(["x", "y"]), "answer": np.int64(1)},
     ]
-    assert [problem.answer for problem in problems_from_rows(rows)] == ["5", "B"]
+    assert [problem.answer for problem in read_problems(rows)] == ["5", "B"]
 
 
 def test_a_sample_that_its_method_drops_is_not_said_to_have_run_out(tmp_path):

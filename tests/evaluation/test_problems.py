@@ -1,8 +1,11 @@
+import gzip
 import hashlib
+import io
 import json
 
+import pyarrow.parquet
 import pytest
-from scaffold_cpu.evaluation.problems import problems_from_rows, read_problems
+from scaffold_cpu.evaluation.problems import read_problems
 from scaffold_cpu.records.checks import FileError
 
 PROBLEMS = [("Café, or tea; how many?", "1200"), ('Half of "5"\nis?', "2.5")]
@@ -20,6 +23,11 @@ def read(tmp_path):
         return read_problems(path, **options)
 
     return read
+
+
+def parquet(rows):
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), file := io.BytesIO())
+    return file.getvalue()
 
 
 SAVED_AS = {
@@ -47,6 +55,8 @@ SAVED_AS = {
     "output of jq": "\n".join(json.dumps(row, indent=2) for row in OBJECTS),
     "windows-1252 title": ("¿Cuántos?\n" + CSV).encode("cp1252"),
     "utf-32": CSV.encode("utf-32"),
+    "gzip": gzip.compress(JSONL.encode()),
+    "parquet": parquet(OBJECTS),
     "money": CSV.replace("1200", '"$1,200.00"'),
 }
 
@@ -122,6 +132,8 @@ def test_a_unicode_line_separator_does_not_end_a_line(read):
         ("question;answer\nQ;0,5\nR;1.250\n", "line 3: the answer 1.250 is ambiguous"),
         ("question,answer\n", "no problems"),
         ("", "no problems"),
+        (gzip.compress(JSONL.encode())[:-9], "damaged or incomplete"),
+        (parquet(OBJECTS)[:-9], "damaged or incomplete"),
         (b"PK\x03\x04\x00\x00", "not a text file"),
     ],
     ids=lambda value: value if len(value) < 60 else "",
@@ -157,7 +169,7 @@ def test_a_cell_may_be_of_any_length(read):
 def test_columns_are_known_by_their_published_names(read, caplog, row, question):
     (problem,) = read(json.dumps(row))
     assert (problem.question, problem.answer, problem.row) == (question, "17", row)
-    assert problems_from_rows([row])[0].fingerprint == problem.fingerprint
+    assert read_problems([row])[0].fingerprint == problem.fingerprint
     assert not caplog.text
 
 
@@ -198,7 +210,7 @@ def test_options_are_lettered_however_they_were_published(read, form):
 def test_the_whole_file_says_what_a_numbered_answer_means(caplog):
     def letters(*answers):
         rows = [{"question": f"Q{n}", "choices": ["2", "9", "1"], "answer": n} for n in answers]
-        return "".join(problem.answer for problem in problems_from_rows(rows))
+        return "".join(problem.answer for problem in read_problems(rows))
 
     assert (letters(2, 0), letters(2, 3), letters(2, 9)) == ("CA", "BC", "AB")
     assert not caplog.text
@@ -208,25 +220,84 @@ def test_the_whole_file_says_what_a_numbered_answer_means(caplog):
 
 def test_a_right_answer_beside_wrong_ones_has_no_fixed_place():
     wrong = {"distractor1": "neon", "distractor2": "argon"}
-    problems = problems_from_rows(
+    problems = read_problems(
         {"question": f"Metal {n}?", "correct_answer": "cobalt"} | wrong for n in range(20)
     )
     assert {problem.answer for problem in problems} == set("ABC")
     assert all(f"{problem.answer}. cobalt" in problem.question for problem in problems)
 
 
+@pytest.mark.parametrize("more", [{"setup": "A shelf has 31 jars."}, {"a": 31, "b": 6}])
+def test_the_layout_names_what_the_model_is_not_shown(more):
+    (problem,) = read_problems([{"question": "How many?", "answer": 25, "blank": ""} | more])
+    assert problem.layout.not_shown == tuple(more)
+
+
+def test_the_columns_can_be_named(read):
+    content = "Frage,question,x,y,Liste,Wert\nMetal?,no,neon,tin,\"['air', 'ice', 'tin']\",tin\n"
+    named = {"question_column": "frage", "answer_column": "Wert"}
+    for choices, text, answer in [
+        ("x,y", "\nA. neon\nB. tin", "B"),
+        ("liste", "\nA. air\nB. ice\nC. tin", "C"),
+        ("none", "", "tin"),
+    ]:
+        (problem,) = read(content, choices_column=choices, **named)
+        assert (problem.question, problem.answer) == ("Metal?" + text, answer)
+    for choices, message in [("z", "names z, but no row"), ("x", "no row has options")]:
+        with pytest.raises(FileError, match=message):
+            read(content, choices_column=choices, **named)
+
+
+def test_an_empty_option_keeps_its_place(read):
+    (problem,) = read("question,A,B,C,D,E,answer\nLegs?,one,two,,four,,D\n")
+    assert (problem.question, problem.answer) == ("Legs?\nA. one\nB. two\nC. \nD. four", "D")
+
+
+@pytest.mark.parametrize(
+    ("question", "encoding"),
+    [("Сколько будет?", "cp1251"), ("Ile to pięć?", "cp1250"), ("一加一等于几", "gbk")],
+)
+def test_another_code_page_is_refused_until_it_is_named(read, question, encoding):
+    content = f"question,answer\n{question},4\n".encode(encoding)
+    with pytest.raises(FileError, match="--encoding"):
+        read(content)
+    assert read(content, encoding=encoding)[0].question == question
+    with pytest.raises(FileError, match="--encoding ascii"):
+        read(content, encoding="ascii")
+
+
+def test_a_decimal_comma_is_one_only_in_a_column_of_numbers(read):
+    def answers(*cells):
+        return [p.answer for p in read("question\tanswer\n" + "".join(f"Q\t{c}\n" for c in cells))]
+
+    assert answers("4,5", "12") == ["4.5", "12"]
+    assert answers("4,5", "1,2,3") == ["4,5", "1,2,3"]
+    assert answers("1,200", "12") == ["1200", "12"]
+    with pytest.raises(FileError, match=r"1\.200 is ambiguous"):
+        answers("1.200", "4,5")
+
+
+def test_a_list_of_answers_is_the_same_in_a_sheet(read):
+    (problem,) = read("question,answer\nWho?,\"['Ana Torvik', 'Torvik']\"\n")
+    assert (problem.references, problem.solution) == (("Ana Torvik", "Torvik"), "Ana Torvik")
+
+
+def test_part_of_a_column_in_a_template_is_refused():
+    with pytest.raises(FileError, match=r"whole columns, so not \{tests\[0\]\}"):
+        read_problems(
+            [{"question": "Q", "answer": 1, "tests": ["t"]}], template="{question}{tests[0]}"
+        )
+
+
 @pytest.mark.parametrize(
     ("more", "warning"),
     [
-        ({"Setup": "A shelf has 31 jars on it."}, "not shown 'setup'"),
-        ({"hint": "Subtract."}, "not shown 'hint'"),
-        ({"a": 31, "b": 6}, "not shown 'a', 'b'"),
         ({"choices": ["x", "y"]}, "item 1: 1 of the answers name no option"),
         ({"answer": "so we go on and on " * 9}, "item 1: no final answer was found"),
     ],
 )
 def test_what_may_have_been_misread_is_named(caplog, more, warning):
-    problems_from_rows([{"question": "How many?", "answer": 25} | more])
+    read_problems([{"question": "How many?", "answer": 25} | more])
     assert warning in caplog.text
 
 
@@ -241,7 +312,7 @@ def test_the_answer_column_can_be_named_or_done_without(read):
 def test_a_fingerprint_changes_only_if_more_of_the_problem_is_shown():
     def problem(template=None, **more):
         row = {"question": "Q", "answer": "2 (kites)", "source": "a book"} | more
-        return problems_from_rows([row], template=template)[0]
+        return read_problems([row], template=template)[0]
 
     released = hashlib.sha256(b'["Q", "2 (kites)"]').hexdigest()[:16]
     assert problem().fingerprint == released

@@ -2,7 +2,7 @@ import re
 
 import pytest
 from scaffold_cpu.engine.options import EngineOptions
-from scaffold_cpu.evaluation.problems import Problem, problems_from_rows
+from scaffold_cpu.evaluation.problems import Problem, read_problems
 from scaffold_cpu.evaluation.prompts import PromptFormat
 from scaffold_cpu.scaffolding.methods.setup import Setup
 
@@ -55,11 +55,11 @@ def test_a_template_without_the_question_is_refused():
     with pytest.raises(ValueError, match="must contain {question}"):
         PromptFormat("Solve \\boxed{it}", [], raw=False)
     with pytest.raises(ValueError, match="must contain {question}"):
-        problems_from_rows([{"question": "Q", "answer": 1}], template="Solve {q}")
+        read_problems([{"question": "Q", "answer": 1}], template="Solve {q}")
 
 
 def prompt_for(template, **row):
-    (problem,) = problems_from_rows([row], template=template)
+    (problem,) = read_problems([row], template=template)
     return PromptFormat(template, [], raw=True).render(problem)
 
 
@@ -80,9 +80,10 @@ def test_a_template_never_shows_the_reference(caplog):
 
 
 def test_a_mistyped_column_and_one_that_is_left_out_are_named(caplog):
-    prompt_for("{contxt} {note}", question="Q", context="Story", note="N", answer=7)
+    row = {"question": "Q", "context": "Story", "note": "N", "answer": 7}
+    (problem,) = read_problems([row], template="{contxt} {note}")
     assert "{contxt} stays as it is" in caplog.text
-    assert "not shown 'question', 'context'" in caplog.text
+    assert problem.layout.not_shown == ("context", "question")
 
 
 def test_a_system_message_reaches_the_chat_template(chat_prompt_of):

@@ -75,7 +75,11 @@ def test_half_finished_results_resume_and_lose_nothing(tmp_path, model_id, capsy
     assert main([*command, "--output", str(path)]) == 0
 
     assert "resuming: 4 done, 2 to go" in capsys.readouterr().err
-    assert path.read_text().splitlines()[:5] == before
+    header, *after = path.read_text().splitlines()
+    assert after[:4] == before[1:]
+    # The header gains what that release did not record.
+    old, new = json.loads(before[0]), json.loads(header)
+    assert old.pop("engine").items() < new["engine"].items() and old.items() < new.items()
     assert [len(result.samples) for result in read_run(path).results] == [3] * 6
     assert main(["eval", "--json", "--compare", str(path), str(STORED / "results-v2.jsonl")]) == 0
     (pair,) = json.loads(capsys.readouterr().out)["pairs"]

@@ -1,12 +1,7 @@
 """Finding, comparing, counting and grading answers. docs/answers.md has the rules."""
 
-from .compare import KINDS as KINDS
+from .compare import Comparer as Comparer
 from .compare import SameAnswer as SameAnswer
-from .compare import Verdict as Verdict
-from .compare import equal as equal
-from .compare import final_reference as final_reference
-from .compare import grade as grade
-from .compare import kind_of as kind_of
 from .compare import same_value as same_value
 from .extract import FINAL_ANSWER_MARK as FINAL_ANSWER_MARK
 from .extract import FINISHED_ANSWER_LINE as FINISHED_ANSWER_LINE
@@ -17,13 +12,21 @@ from .extract import boxed_answer as boxed_answer
 from .extract import extract_answer as extract_answer
 from .extract import extract_answer_from_boxed as extract_answer_from_boxed
 from .extract import extract_answer_with_regex as extract_answer_with_regex
+from .grading import KINDS as KINDS
+from .grading import final_reference as final_reference
+from .grading import is_accepted as is_accepted
+from .grading import kind_of as kind_of
 from .math_verify_client import MathVerify as MathVerify
+from .math_verify_client import has_math_verify as has_math_verify
 from .numerals import plain_number as plain_number
+from .questions import kind_asked as kind_asked
+from .questions import lettered_options as lettered_options
 from .spelling import spelt_json as spelt_json
 from .votes import AnswerGroup as AnswerGroup
+from .votes import CallExtractor as CallExtractor
 from .votes import Calls as Calls
-from .votes import ballot_for as ballot_for
 from .votes import get_digit_majority_vote_result as get_digit_majority_vote_result
 from .votes import get_majority_result as get_majority_result
+from .votes import may_be_slow as may_be_slow
 from .votes import short_labels as short_labels
 from .votes import tally as tally

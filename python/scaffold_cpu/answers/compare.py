@@ -1,86 +1,110 @@
-"""Whether two answers are the same, and whether a reply gives the reference answer."""
+"""Whether two answers are the same. In doubt they are not."""
 
 import re
-from collections.abc import Callable, Sequence
-from string import ascii_uppercase
-from typing import NamedTuple
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from functools import partial
 
-from .extract import Extractor, marked_answer
 from .math_verify_client import MathVerify
-from .numerals import LONGEST_VALUE, close, date_in, same_time, without_fonts
-from .prose import stated
+from .numerals import LONGEST_VALUE, close, date_in, same_time, times_in, without_fonts
 from .spelling import Spelling, folded_words, has_prose, items_of, read
+from .units import same_unit
 
 SameAnswer = Callable[[str, str], bool]
 
-# Matching the items of two lists takes the square of their number.
-_MOST_ITEMS = 24
-_WHOLE_NUMBER = re.compile("0|-?[1-9][0-9]*")
-_SHARED = MathVerify()
-KINDS = ("number", "letter", "word", "date", "json")
-_KIND_OF_SORT = {"expression": "number", "time": "number"}
+# Matching the items of two lists in any order takes the square of their number.
+_MOST_ITEMS = 32
 
 
-def same_value(a: str, b: str) -> bool:
-    """Whether two answers have one value. LaTeX goes to math-verify, if that is installed."""
-    return a == b or isinstance(a, str) and isinstance(b, str) and equal(a, b, _SHARED.equivalent)
+@dataclass(frozen=True)
+class Comparer:
+    """Our own rules, as a vote's `same_answer`. Without `math_verify`, formulas are only text."""
 
+    math_verify: MathVerify | None = None
+    as_words: bool = False
 
-def equal(reference: str, answer: str, same_latex: SameAnswer, *, as_words: bool = False) -> bool:
-    if as_words:
-        return folded_words(without_fonts(reference)) == folded_words(without_fonts(answer))
-    # Most of a large vote's comparisons end here.
-    if _WHOLE_NUMBER.fullmatch(reference) and _WHOLE_NUMBER.fullmatch(answer):
-        return reference == answer
-    a, b = read(reference), read(answer)
-    if a.name and b.name and _tight(a.name) != _tight(b.name):
-        # y = 2x and x = y/2 are one line, and y = 3 and x = 3 are two.
-        return a.sort == b.sort == "expression" and same_latex(a.named, b.named)
-    if a.text == b.text:
-        return bool(a.text)
-    if a.values and b.values:
-        both_percentages = len(a.values) == len(b.values) == 2
-        ours = a.values[:1] if both_percentages else a.values
-        return any(close(x, y) for x in ours for y in b.values[: 1 if both_percentages else 2])
-    sorts = {a.sort, b.sort}
-    if not a.text or not b.text or max(len(a.text), len(b.text)) > LONGEST_VALUE:
-        return False
-    if "date" in sorts:
-        return date_in(a.text) == date_in(b.text)
-    if "time" in sorts:
-        return same_time(a.text, b.text) or a.text.replace(":", "/") == b.text.replace(":", "/")
-    if "json" in sorts:
-        # [0, 0.5] is an interval too.
-        is_latex = "expression" in sorts and '"' not in a.text + b.text
-        return is_latex and _same_formula(a, b, same_latex)
-    if "expression" not in sorts or "word" in sorts and _is_prose(a, b):
-        return not (a.values or b.values) and folded_words(a.text) == folded_words(b.text)
-    return _same_formula(a, b, same_latex)
+    def __call__(self, first: str, second: str, *, any_order: bool = False) -> bool:
+        if not (isinstance(first, str) and isinstance(second, str)):
+            return first == second
+        if self.as_words:
+            return folded_words(without_fonts(first)) == folded_words(without_fonts(second))
+        a, b = read(first), read(second)
+        if not same_unit(a.unit, b.unit):
+            return False
+        if a.name and b.name and _tight(a.name) != _tight(b.name):
+            # y = 2x and x = y/2 are one line, and y = 3 and x = 3 are two.
+            return a.sort == b.sort == "expression" and self._same_formula(a.named, b.named)
+        if a.values and b.values:
+            count = 1 if len(a.values) == len(b.values) else 2
+            return any(close(x, y) for x in a.values[:count] for y in b.values[:count])
+        if not (a.values or b.values) and _tight(a.text) == _tight(b.text):
+            return bool(a.text) or first == second != ""
+        sorts = {a.sort, b.sort}
+        if not a.text or not b.text or max(len(a.text), len(b.text)) > LONGEST_VALUE:
+            return False
+        if "date" in sorts:
+            return date_in(a.text) == date_in(b.text)
+        if "time" in sorts:
+            return same_time(a.text, b.text) or a.text.replace(":", "/") == b.text.replace(":", "/")
+        if "json" in sorts and ("expression" not in sorts or '"' in a.text + b.text):
+            return False  # Otherwise it may be an interval, as [0, 0.5] is.
+        ours, theirs = items_of(a.text), items_of(b.text)
+        if len(ours) > 1 or len(theirs) > 1:
+            return self._same_list(a, b, ours, theirs, any_order)
+        # `xy` may be a product, but `listen` is not one.
+        if "expression" not in sorts or any(s.sort == "word" and has_prose(s.text) for s in (a, b)):
+            return not (a.values or b.values) and folded_words(a.text) == folded_words(b.text)
+        if is_equation(a) or is_equation(b):
+            # An equation is never just its right-hand side.
+            return "=" in a.named and "=" in b.named and self._same_formula(a.named, b.named)
+        return self._same_formula(a.text, b.text)
 
+    def keys(self, answer: str) -> set[Hashable]:
+        """Equal answers share one of these, so a large vote need not compare every pair."""
+        it = read(answer)
+        if self.as_words or it.sort in ("letter", "json"):
+            return {folded_words(without_fonts(answer) if self.as_words else it.text)}
+        if it.sort in ("date", "time"):
+            return {date_in(it.text) or it.text, *times_in(it.text)}
+        if len(items := items_of(it.text)) > 1:
+            return {folded_words(it.text), frozenset(k for item in items for k in self.keys(item))}
+        sizes = [float(value) if abs(value) < 1e300 else 1e300 for value in it.values]
+        if it.sort == "expression" and self.math_verify:
+            sizes = self.math_verify.sizes(it.text)
+        return {folded_words(it.text), *(f"{round(size, 4) + 0.0:.7g}" for size in sizes)}
 
-def _is_prose(a: Spelling, b: Spelling) -> bool:
-    """`xy` may be a product, but `listen` is not one."""
-    return any(each.sort == "word" and has_prose(each.text) for each in (a, b))
-
-
-def _same_formula(a: Spelling, b: Spelling, same_latex: SameAnswer) -> bool:
-    if _tight(a.text) == _tight(b.text) and not (a.values or b.values):
-        return True
-    ours, theirs = items_of(a.text), items_of(b.text)
-    if 1 < len(ours) == len(theirs) <= _MOST_ITEMS:
+    def _same_list(
+        self, a: Spelling, b: Spelling, ours: list[str], theirs: list[str], any_order: bool
+    ) -> bool:
+        if len(ours) != len(theirs):
+            if a.sort == b.sort == "word":
+                return folded_words(a.text) == folded_words(b.text)
+            whole = min(a.text, b.text, key=lambda text: len(items_of(text)))
+            if re.search(r"\\pm|^\\?\{", whole):  # These stand for several values, in no order.
+                return self._same_formula(a.named, b.named)
+            if len(items_of(whole)) > 1 or whole[0] + whole[-1] not in ("()", "[]"):
+                return False
+            ours, theirs = (items_of(t[1:-1] if t == whole else t) for t in (a.text, b.text))
+            if len(ours) != len(theirs):
+                return False
+        # Alternatives have no order, and names say which value is which.
+        any_order |= bool(re.search(r"\bor\b", f"{a.text} {b.text}"))
+        any_order |= all(read(item).name for item in ours + theirs)
+        if not any_order or len(ours) > _MOST_ITEMS:
+            return all(map(self, ours, theirs))
         for item in ours:
-            match = next((other for other in theirs if equal(item, other, same_latex)), None)
-            if match is None:
+            if (match := next(filter(partial(self, item), theirs), None)) is None:
                 return False
             theirs.remove(match)
         return True
-    if (a.values and len(theirs) > 1) or (b.values and len(ours) > 1):
-        return False
-    if is_equation(a) or is_equation(b):
-        # An equation is never just its right-hand side.
-        both = all("=" in each.named for each in (a, b))
-        return (both or len(ours) != len(theirs)) and same_latex(a.named, b.named)
-    return same_latex(a.text, b.text)
+
+    def _same_formula(self, a: str, b: str) -> bool:
+        # math-verify would read only as far as a stray brace.
+        is_whole = all(text.count("{") == text.count("}") for text in (a, b))
+        return is_whole and self.math_verify is not None and self.math_verify.equivalent(a, b)
+
+
+same_value = Comparer(MathVerify())
 
 
 def is_equation(answer: Spelling) -> bool:
@@ -88,71 +112,6 @@ def is_equation(answer: Spelling) -> bool:
 
 
 def _tight(text: str) -> str:
-    """Without the spaces, and the braces round one character, that change nothing in LaTeX."""
-    return re.sub(r"(?<=[_^])\{(\w)\}", r"\1", text.replace(" ", ""))
-
-
-class Verdict(NamedTuple):
-    answer: str
-    """What was found in the reply."""
-    correct: bool
-
-
-def final_reference(reference: str) -> str:
-    """The answer of a reference that is still a worked solution."""
-    if read(reference).sort == "json":
-        return reference
-    return marked_answer(reference) or stated(reference, numeric=False) or reference
-
-
-def kind_of(reference: str) -> str:
-    sort = read(reference).sort
-    return _KIND_OF_SORT.get(sort, sort)
-
-
-def grade(
-    reference: str,
-    reply: str,
-    same_latex: SameAnswer,
-    *,
-    kind: str = "auto",
-    marks_answers: bool = False,
-    question: str = "",
-    options: Sequence[str] = (),
-) -> Verdict:
-    """`options` are those of a multiple-choice problem, whose reference is a letter."""
-    reference = final_reference(reference)
-    extractor = Extractor(kind_of(reference) if kind == "auto" else kind, marks_answers)
-    answer = extractor.find(reply, question)
-    if kind == "word":
-        return Verdict(answer, equal(reference, answer, same_latex, as_words=True))
-    if options and read(reference).sort == "letter":
-        answer = _letter_of(answer, options, same_latex)
-    value = answer if is_equation(read(reference)) else _asked_for(answer, question)
-    return Verdict(answer, equal(reference, value, same_latex))
-
-
-def _letter_of(answer: str, options: Sequence[str], same_latex: SameAnswer) -> str:
-    """A model may answer with the option in place of its letter."""
-    lettered = dict(zip(ascii_uppercase, options, strict=False))
-    if read(answer).sort == "letter" and read(answer).text in lettered:
-        return read(answer).text
-    if len(answer) == 1 and answer.upper() in lettered and answer not in options:
-        return answer.upper()
-    fits = [
-        letter
-        for letter, text in lettered.items()
-        if equal(text, answer, same_latex, as_words=True)
-    ]
-    if len(fits) != 1 or read(answer).sort != "word":
-        fits = [letter for letter, text in lettered.items() if equal(text, answer, same_latex)]
-    return fits[0] if len(fits) == 1 else answer
-
-
-def _asked_for(answer: str, question: str) -> str:
-    """The 7 of `a + b = 7`, if the question asks for `a + b`."""
-    if not is_equation(reading := read(answer)):
-        return answer
-    left, *_, right = reading.text.split("=")
-    asked = re.escape(left.replace(" ", "")) + r"(?![-+*/^=<>]|\\[lg]e)"
-    return right if re.search(asked, question.replace(" ", "")) else answer
+    """Without the spaces, escapes and braces round one character that change nothing in LaTeX."""
+    text = re.sub(r"(?<!\d) | (?!\d)|\\(?=[{}])", "", text)
+    return re.sub(r"(?<=[_^])\{(\w)\}", r"\1", text)

@@ -1,14 +1,19 @@
 """Finding the final answer in a model's text: what it has marked, or else what its prose says."""
 
 import re
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from string import ascii_uppercase
 from typing import NamedTuple
 
 from scaffold_cpu.text import split_thinking
 
 from . import prose
-from .spelling import json_spans, read, spelt_json
+from .compare import Comparer
+from .numerals import without_fonts
+from .questions import allows_any_order, kind_asked, lettered_options
+from .spelling import items_of, json_spans, read, spelt_json
+from .units import WithUnit
 
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
 _BARE_BOX = re.compile(r"\\boxed +([^\s${}]*[^\s${}.,])")
@@ -18,6 +23,11 @@ _BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
 _FILLER = re.compile(r"\\(?:q?quad|text|[()\[\],; ])|\b[A-Za-z](?:_\{?\w\}?)? ?=|[\s${}*]")
 _JOINT = re.compile(r"[,;]?(?:and|or)|[,;，、和或]")
 _LONGEST_GAP = 60
+# A row of closing brackets may be the answer, with braces among them.
+_ONLY_CLOSERS = re.compile(r"[\])>} ]*(?=\})")
+_TAGGED = re.compile(r"<answer>((?:(?!</?answer>).)+)</answer>", re.DOTALL | re.IGNORECASE)
+# A longer reply to an open question has only fragments to find.
+_SHORT_REPLY = 80
 ExtractAnswer = Callable[[str], str | None]
 
 FINAL_ANSWER_MARK = "####"
@@ -81,6 +91,8 @@ def _joined(first: _Box, gap: str, second: _Box) -> bool:
 
 
 def _content(text: str, start: int, end: int) -> str | None:
+    if (closers := _ONLY_CLOSERS.match(text, start, end)) and closers[0]:
+        return closers[0]
     depth = 1
     for brace in _BRACE.finditer(text, start, end):
         depth += {"{": 1, "}": -1}.get(brace[0], 0)
@@ -97,35 +109,81 @@ def extract_answer(text: str) -> str | None:
     return read(ballot.find(split_thinking(text).reply)).text or None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Extractor:
-    """Our own rules, as a vote's `extract_answer`. A vote also gives them its question."""
+    """How votes and grades alike find a reply's answer. It never sees a reference."""
 
-    kind: str = "auto"
-    """What to look for where the reply does not mark its answer."""
+    kinds: Mapping[str, str] = field(default_factory=dict)
+    """By question, what to look for where a reply does not mark its answer."""
     marks_answers: bool = False
     """Whether the prompt asked for a `####` line."""
+    function: ExtractAnswer | None = None
+    """The user's, in place of our rules."""
 
     def __call__(self, reply: str, question: str = "") -> str | None:
         """What a reply votes for: as `extract_answer`, but `x = 3` keeps its name."""
-        return read(self.find(reply, question)).named or None
+        answer = self.find(reply, question)
+        if self.function:
+            return answer or None
+        it = read(answer)
+        items = [it.named]
+        if it.sort in ("expression", "word") and allows_any_order(question):
+            items = sorted(items_of(it.named), key=lambda item: (read(item).values, item))
+        return WithUnit.of(", ".join(items), it.unit) or None
 
     def find(self, reply: str, question: str = "") -> str:
-        """The answer as it is written."""
-        unfenced, kind = _FENCE.sub("", reply).strip(), self.kind
-        if kind in ("auto", "json") and spelt_json(unfenced):
+        """The answer as it is written, but for an option, which is its letter."""
+        if self.function:
+            found = self.function(reply)
+            return as_option("" if found is None else str(found), question)
+        unfenced, kind = _FENCE.sub("", reply).strip(), self.kinds.get(question)
+        if spelt_json(unfenced) and (kind in (None, "json") or unfenced.startswith("[")):
             return unfenced
+        kind = kind or kind_asked(question)
+        found = marked_answer(reply, marks_answers=self.marks_answers)
+        if kind == "prose" and len(reply) > _SHORT_REPLY:
+            return found
         found = (
-            marked_answer(reply, marks_answers=self.marks_answers)
+            found
             or (kind in ("auto", "json") and _last_json(reply, expected=kind == "json"))
-            or prose.stated(reply, numeric=kind == "number")
+            or prose.stated(reply, kind)
             or prose.closing_formula(reply)
-            or _unstated(reply, kind, question)
+            or _unstated(reply, "auto" if kind == "prose" else kind, question)
+            or " ".join(reply.casefold().split()).strip(" .!")
         )
-        return found or " ".join(reply.casefold().split()).strip(" .!")
+        found = as_option(found, question)
+        return prose.opening_verdict(found) or found
+
+    def before_the_cut(self, reply: str) -> str:
+        """Of a reply that was cut off, the part that gives an answer, if it got that far."""
+        if self.function or boxed_answer(reply) or _TAGGED.search(reply):
+            return reply
+        whole = prose.whole_sentences(reply)
+        is_given = marked_answer(whole, marks_answers=self.marks_answers) or prose.stated(whole)
+        return whole if is_given else ""
 
 
 ballot = Extractor()
+
+
+def as_option(answer: str, question: str) -> str:
+    """The letter of the option that `answer` names or spells, or the letters of several."""
+    options = dict(zip(ascii_uppercase, lettered_options(question), strict=False))
+    if not options or (it := read(answer)).text in options:
+        return it.text if options else answer
+    fits = [letter for letter, text in options.items() if Comparer(as_words=True)(text, answer)]
+    if len(fits) != 1 or it.sort != "word":
+        fits = [letter for letter, text in options.items() if Comparer()(text, answer)]
+    if len(fits) == 1:
+        return fits[0]
+    letters = re.sub(r"[(),、 ]|\band\b", "", without_fonts(answer))
+    if len(letters) == 1 and letters.upper() in options:
+        return letters.upper()
+    # In "AC, B" each item answers a question of its own.
+    is_one_choice = not re.search("[A-Z]{2}.*,|,.*[A-Z]{2}", answer)
+    if is_one_choice and len(set(letters) & options.keys()) == len(letters) > 1:
+        return "".join(sorted(letters)) if allows_any_order(question) else letters
+    return answer
 
 
 def extract_answer_with_regex(
@@ -137,7 +195,11 @@ def extract_answer_with_regex(
 
 
 def marked_answer(text: str, *, marks_answers: bool = False) -> str:
-    """What is boxed or follows `####`, or "". The mark comes first if the prompt asked for it."""
+    """What is boxed, tagged or after `####`, or "". That mark comes first if it was asked for."""
+    if tagged := "".join(_TAGGED.findall(text)[-1:]).strip():
+        # The tags may hold a whole sentence.
+        is_sentence = len(tagged.split()) > 3 and read(tagged).sort == "word"
+        return boxed_answer(tagged) or is_sentence and prose.stated(tagged) or tagged
     boxed = boxed_answer(text)
     if boxed and not marks_answers:
         return boxed

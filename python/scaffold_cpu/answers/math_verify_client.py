@@ -10,31 +10,36 @@ from contextlib import suppress
 from functools import lru_cache
 from importlib.util import find_spec
 from pathlib import Path
+from queue import Empty, SimpleQueue
+from typing import Any
 
 _log = logging.getLogger(__name__)
 
 _DEADLINE_SECONDS = 10.0
 _START_SECONDS = 120.0
-_REMEMBERED = 4096
+_PATIENCE_SECONDS = 0.25
+_MOST_PROCESSES = 4
+_REMEMBERED = 16384
 
 
 class MathVerify:
-    """math-verify in a process of its own, started when it is first needed. Threads may share it.
+    """math-verify in processes of its own, started when they are needed. Threads may share it.
 
     An answer such as 9^{9^9} would hold the GIL for ever, and only a process can be killed.
     """
 
     def __init__(self, *, warn_if_missing: bool = False) -> None:
         self._warn_if_missing = warn_if_missing
-        self._lock = threading.Lock()
-        self._child: _Child | None = None
+        self._slots, self._turn = threading.Semaphore(_MOST_PROCESSES), threading.Lock()
+        self._idle: SimpleQueue[_Child] = SimpleQueue()
+        self._children: weakref.WeakSet[_Child] = weakref.WeakSet()
         self._closings = 0
         self._hopeless: set[str] = set()
         self._remembered = lru_cache(_REMEMBERED)(self._ask)
 
     def equivalent(self, reference: str, answer: str) -> bool:
-        if _installed():
-            return self._remembered(reference, answer)
+        if has_math_verify():
+            return self._remembered(reference, answer) is True
         if self._warn_if_missing:
             self._warn_if_missing = False
             _log.warning(
@@ -45,46 +50,53 @@ class MathVerify:
             )
         return False
 
+    def sizes(self, formula: str) -> list[float]:
+        """A number that equal formulas share, if there is one."""
+        return (self._remembered(formula) or []) if has_math_verify() else []
+
     def close(self) -> None:
-        """End the process, and with it the comparisons that are waiting. A later one starts it."""
+        """End the processes, and with them the comparisons under way. A later one starts anew."""
         self._closings += 1
-        if child := self._child:
+        for child in list(self._children):
             child.kill()
 
-    def _ask(self, reference: str, answer: str) -> bool:
+    def __reduce__(self) -> tuple[Any, ...]:
+        return MathVerify, ()
+
+    def _ask(self, *formulas: str) -> Any:
         closings = self._closings
-        with self._lock:
-            if reference in self._hopeless or answer in self._hopeless:
-                return False
+        if not self._hopeless.isdisjoint(formulas):
+            return None
+        with self._slots:
             # A process that died by itself says nothing about the answer, so there is a second try.
             for _ in range(2):
-                child = self._running_child(closings)
-                replies = child.exchange(json.dumps([reference, answer]), 3, _DEADLINE_SECONDS)
-                if len(replies) == 3:
-                    return replies[2] == "True"
+                child = self._free_child(closings)
+                lines = child.exchange(json.dumps(formulas), len(formulas) + 1, _DEADLINE_SECONDS)
+                if len(lines) > len(formulas):
+                    self._idle.put(child)
+                    return json.loads(lines[-1])
                 self._require_open(closings)
                 if child.timed_out:
                     break
-            # The child reports each formula that it has parsed, so we know which one hung it.
-            if len(self._hopeless) < _REMEMBERED:
-                self._hopeless.update((reference, answer)[len(replies) :][:1])
-        _log.warning(
-            "math-verify gave no verdict on %.60r and %.60r, so they count as different",
-            answer,
-            reference,
-        )
-        return False
+        # The child reports each formula that it has parsed, so we know which one hung it.
+        if len(self._hopeless) < _REMEMBERED:
+            self._hopeless.update(formulas[len(lines) :][:1])
+        _log.warning("math-verify gave no verdict on %.120r, so they count as different", formulas)
+        return None
 
-    def _running_child(self, closings: int) -> "_Child":
+    def _free_child(self, closings: int) -> "_Child":
+        """Another process starts only if the rest are slow, so that they delay nobody."""
+        with self._turn:
+            with suppress(Empty):
+                while any(each.alive for each in list(self._children)):
+                    if (child := self._idle.get(timeout=_PATIENCE_SECONDS)).alive:
+                        return child
+            self._require_open(closings)
+            self._children.add(child := _Child())
+            if child.exchange(None, 1, _START_SECONDS):
+                return child
         self._require_open(closings)
-        if self._child is None or not self._child.alive:
-            child = self._child = _Child()
-            if not child.exchange(None, 1, _START_SECONDS):
-                self._require_open(closings)
-                raise ImportError(
-                    'math-verify failed to load: reinstall it with pip install ".[eval]"'
-                )
-        return self._child
+        raise ImportError('math-verify failed to load: reinstall it with pip install ".[eval]"')
 
     def _require_open(self, closings: int) -> None:
         if closings != self._closings:
@@ -144,5 +156,5 @@ def _reap(process: "subprocess.Popen[str]") -> None:
 
 
 @lru_cache(maxsize=1)
-def _installed() -> bool:
+def has_math_verify() -> bool:
     return find_spec("math_verify") is not None

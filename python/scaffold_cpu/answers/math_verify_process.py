@@ -1,5 +1,6 @@
 """The other end of `MathVerify`, run as a script. It ends when its parent does."""
 
+import cmath
 import faulthandler
 import json
 import logging
@@ -29,12 +30,30 @@ def _read(text: str) -> tuple[list[Any], list[complex] | None]:
         return parsed, None
 
 
-def _sizes(formula: Any) -> list[complex]:
+def _sizes(formula: Any, shift: float = 0.5) -> list[complex]:
     """Its values at one arbitrary point. Raises if it is not made of numbers."""
     if getattr(formula, "is_Matrix", False) or type(formula).__name__ == "Tuple":
         return [size for part in formula for size in _sizes(part)]
-    point = {s: 0.5 + zlib.crc32(s.name.lower().encode()) / 2**32 for s in formula.free_symbols}
+    point = {s: shift + zlib.crc32(s.name.lower().encode()) / 2**32 for s in formula.free_symbols}
     return [complex(formula.evalf(30, subs=point, chop=False))]
+
+
+def _key(formula: Any) -> complex:
+    """Equal formulas have the same. An equation's is a ratio, since it may be scaled."""
+    if getattr(formula, "is_Relational", False):
+        difference = formula.lhs - formula.rhs
+        return _sizes(difference)[0] / _sizes(difference, 1.5)[0]
+    if hasattr(formula, "as_coeff_Mul") or getattr(formula, "is_Matrix", False):
+        return sum(size for size in _sizes(formula) if cmath.isfinite(size))
+    return sum(map(_key, formula.args))
+
+
+def _keys(text: str) -> list[float]:
+    try:
+        key = _key(_read(text)[0][0])
+        return [key.real + key.imag]
+    except Exception:
+        return []
 
 
 def _far_apart(a: complex, b: complex) -> bool:
@@ -62,10 +81,12 @@ def _serve() -> None:
     with open(os.devnull, "w") as nowhere:
         for line in sys.stdin:
             faulthandler.dump_traceback_later(_ORPHAN_SECONDS, exit=True, file=nowhere)
-            for text in (pair := json.loads(line)):
+            for text in (texts := json.loads(line)):
                 _read(text)
                 print("read", file=replies, flush=True)
-            print(_equivalent(*pair), file=replies, flush=True)
+            print(
+                json.dumps((_equivalent if texts[1:] else _keys)(*texts)), file=replies, flush=True
+            )
             faulthandler.cancel_dump_traceback_later()
 
 

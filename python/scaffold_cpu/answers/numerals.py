@@ -84,6 +84,7 @@ def ascii_digits(text: str) -> str:
     text = text.replace("{,}", ",")
     if text.isascii():
         return text
+    text = re.sub(r"(?<=\d)[\u2009\u202f\xa0](?=\d{3}(?!\d))", "", text)
     text = re.sub("[⁰¹²³⁴⁵⁶⁷⁸⁹⁻]+", lambda up: f"^{{{up[0].translate(_SUPERSCRIPTS)}}}", text)
     text = re.sub(r"(\d?)([¼-¾⅐-⅞])", _vulgar_fraction, text)
     return re.sub(r"[^\x00-\x7f](\d?)", _folded, text)
@@ -131,6 +132,10 @@ def plain_number(text: str) -> str:
 
 def spelt_number(answer: str) -> str | None:
     """`1200` or `3/4`, if the answer is one number and perhaps its unit."""
+    return number_and_unit(answer)[0]
+
+
+def number_and_unit(answer: str) -> tuple[str | None, str]:
     for text in (answer, without_fonts(answer)):
         text = re.sub(r"^\+|^[€£¥₹] ?|^(-?)\((-?[0-9./]+)\)$", r"\1\2", text)
         text = _FRACTION.sub(lambda part: f" {part[1] or part[2]}/{part[3] or part[4]}", text)
@@ -139,8 +144,8 @@ def spelt_number(answer: str) -> str | None:
         if groups := _SPACED_GROUPS.match(text):
             text = groups[0].replace(" ", "") + text[groups.end() :]
         if (number := NUMBER.match(text)) and _is_unit(text[number.end() :]):
-            return _spelt(number)
-    return None
+            return _spelt(number), without_fonts(text[number.end() :])
+    return None, ""
 
 
 def _is_unit(text: str) -> bool:

@@ -5,10 +5,12 @@ from collections.abc import Iterator
 from itertools import takewhile
 
 from .numerals import DATE, NUMBER, TIME, ascii_digits, spelt_number
-from .spelling import has_prose, numbers_in, read
+from .spelling import has_prose, items_of, numbers_in, read
+from .units import KNOWN_UNIT, WithUnit
 
 # How far around a word or number its sentence is read.
 _REACH = 300
+_LONGEST_STATEMENT = 4000
 
 _STATEMENT = re.compile(
     r"(?:\banswer(?: to (?:the|this|your) (?:question|problem))?|\b(?:correct|best|right) "
@@ -19,9 +21,8 @@ _STATEMENT = re.compile(
 _SENTENCE_END = re.compile(
     r"(?<!\b[A-Z])(?<!\b[MD]r)(?<!\bMrs)(?<!\b[ap]\.m)(?<!\\)[.!?](?=\s|$)|[\n。]"
 )
-_AFTERTHOUGHT = re.compile(
-    r",? (?:because|since|which|as|so|but|where|when|with|i\.e)\b|, (?=[a-z]{2})(?!and|or)"
-)
+_AFTERTHOUGHT = re.compile(r",? (?:because|since|which|as|so|but|where|when|with|i\.e)\b")
+_CLAUSE = re.compile(r", (?=[a-z]{2})(?!and|or)")
 _HEDGE = re.compile(r"^(?:(?:about|approximately|exactly|therefore|thus|simply|indeed),? )+")
 _LETTER_FIRST = re.compile(
     r"(?:(?i:option|choice) )?(?:\(([A-Ja-j])\)(?![-+*/^(\w])"
@@ -57,19 +58,44 @@ _NAME_IS = re.compile(rf"^(?:[A-Z][a-z]+, |So )?({_PROPER_NAME}) (?:is|was) (?:i
 _IS_WORDS = re.compile(r"\b(?:is|are) (?:an? |the )?([^\W\d]+(?: [^\W\d]+)?)$")
 _CONCLUDES = re.compile(r"(?:So|Thus|Therefore|Hence|In total|In all)\b|.*\b(?:is|are) \$?[0-9]")
 _YES_OR_NO = re.compile(r"\W{0,9}(yes|no|true|false)\W{0,2}(?:[,.!\n]|$)", re.IGNORECASE)
+_VERDICT_FIRST = re.compile(r"(?i)(yes|no|true|false)(?:[.!:](?:\s+\S+){3}|(,)(?: [^\s,]+){2})")
 
 
-def stated(text: str, *, numeric: bool) -> str | None:
+def opening_verdict(text: str) -> str | None:
+    """The "Yes" of a text that goes on to say why."""
+    found = _VERDICT_FIRST.match(text)
+    return found[1] if found and not (found[2] and _is_list(text)) else None
+
+
+def _is_list(text: str) -> bool:
+    """Short items of one sort, and not an answer with a remark."""
+    items = items_of(text.strip("[]"))
+    lengths = {len(item.split()) for item in items}
+    is_even = len(lengths) == len({read(item).sort for item in items}) == 1
+    return len(items) > 1 and (is_even or len(items) > 2 and max(lengths) < 4)
+
+
+def whole_sentences(text: str) -> str:
+    ends = (end.end() for end in _SENTENCE_END.finditer(text + "0"))
+    return text[: max(ends, default=0)]
+
+
+def stated(text: str, kind: str = "auto") -> str | None:
     """What follows the last "the answer is" or "Answer:", if that is an answer and no more."""
-    text = ascii_digits(text)
+    text, numeric = ascii_digits(text), kind == "number"
     last_digit = max(map(text.rfind, "0123456789"))
     for lead in reversed(list(_STATEMENT.finditer(text))[-8:]):
-        rest = text[lead.end() : lead.end() + _REACH].replace("**", "").lstrip()
+        rest = text[lead.end() : lead.end() + _LONGEST_STATEMENT].replace("**", "").lstrip()
         rest = re.sub(r"^(\\\[|\$\$)\s*(.*)\s*", r"\1\2", rest)
+        if '"' in lead[0]:  # It is a key in JSON.
+            rest = re.split(r'\s*\}\s*$|,\s*"', rest)[0]
         if not numeric and (letter := _LETTER_FIRST.match(rest.replace("$", "").split("\n")[0])):
             return (letter[1] or letter[2]).upper()
         sentence = _SENTENCE_END.split(rest)[0].strip()
-        answer = _HEDGE.sub("", _AFTERTHOUGHT.split(sentence)[0]).removesuffix("です")
+        answer = _HEDGE.sub("", sentence).removesuffix("です")
+        if not _is_list(answer):
+            answer = _AFTERTHOUGHT.split(answer)[0]
+            answer = answer if _is_list(answer) else _CLAUSE.split(answer)[0]
         numbers_follow = last_digit > lead.end() + len(sentence) + 4
         # "Answer:" may also open the working.
         if not answer or answer.endswith(":") or numbers_follow and _CALCULATION.search(answer):
@@ -77,10 +103,12 @@ def stated(text: str, *, numeric: bool) -> str | None:
         reading = read(answer)
         if reading.sort != "word" and (reading.sort != "expression" or not has_prose(answer)):
             return answer
+        if kind == "word" and not numbers_follow:
+            return _name_in(answer) or answer
         if (first := NUMBER.match(answer.lstrip("$"))) and re.match(
             r" (?!and|or)[a-z(]{2}[^=]*$", answer.lstrip("$")[first.end() :]
         ):
-            return first[0]
+            return _with_unit(first[0], answer[:1], answer.lstrip("$")[first.end() :])
         is_final = answer.istitle() or not numbers_follow and not re.search("[0-9]", answer)
         if not numeric and reading.sort == "word" and is_final:
             return _name_in(answer) or answer
@@ -126,7 +154,12 @@ def last_value(text: str, question: str = "") -> str | None:
     formula = _covering(_FORMULA, around, len(before) + len(number[0]) - 1) or ""
     if _SYMBOLIC.search(formula) and len(formula) > len(number[0]):
         return _balanced(formula)
-    return number[0] + "%" if after.startswith("%") else number[0]
+    return number[0] + "%" if after.startswith("%") else _with_unit(number[0], before[-1:], after)
+
+
+def _with_unit(number: str, before: str, after: str) -> str:
+    currency = before if before in "$€£¥₹" and not after.startswith("$") else ""
+    return WithUnit.of(number, currency + (unit[0] if (unit := KNOWN_UNIT.match(after)) else ""))
 
 
 def _closing_number(text: str, numbers: list[re.Match[str]], question: str) -> re.Match[str]:

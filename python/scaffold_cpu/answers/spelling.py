@@ -3,7 +3,7 @@
 import json
 import re
 import unicodedata
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import lru_cache
 from typing import Any, Literal
@@ -13,11 +13,13 @@ from .numerals import (
     NUMBER,
     ascii_digits,
     date_in,
+    number_and_unit,
     spelt_number,
     times_in,
     value_of,
     without_fonts,
 )
+from .units import WithUnit
 
 Sort = Literal["number", "letter", "word", "date", "time", "json", "expression"]
 
@@ -37,11 +39,18 @@ _NAME = re.compile(
 )
 _COMMAND = re.compile(r"\\(?:text\w*|math\w+|mbox|begin|end|operatorname) ?\{[^{}]*\}|\\[A-Za-z]+")
 _FUNCTION = re.compile(r"\b(?:(?:arc)?(?:sin|cos|tan|cot|sec|csc)h?|log|ln|exp|sqrt|pi|inf)\b")
-_WORDS = re.compile(r"(?:[^\W_]|[^\x00-\x7f]|[ ,.:;'\"!?&]|(?<=\w\w)[-/](?=\w\w)| \(|\)(?= |$))+")
+_WORDS = re.compile(r"(?:[^\x00-\x7f]|[A-Za-z0-9 ,.:;'\"!?&]|(?<=\w\w)[-/](?=\w\w)| \(|\)(?= |$))+")
 _ARTICLE = re.compile(r"^(?:the|an?) (?=\w\w)")
 _SMALL_NUMBERS = (
     *("zero", "one", "two", "three", "four", "five", "six"),
     *("seven", "eight", "nine", "ten", "eleven", "twelve"),
+)
+# A lone `$` is money, and a pair encloses a formula.
+_CURRENCY = re.compile(r"\\\$|[€£¥₹]|^[^$]*\$(?=[^$]*$)")
+# The unit of a formula: a word, typeset or not, or the letters after a lone number, as in "5 m".
+_TRAILING_UNIT = re.compile(
+    r"(?<=[\d})])(?: ?\\(?:text|mathrm|mbox) ?\{[^{}\d]*\}\S*|(?: [a-z]{3,})+|°|\^\{?\\circ\}?)$"
+    r"|(?<=\d) [A-Za-z]{1,2}(?:/[a-z]+)?$"
 )
 _BRACKET = re.compile(r'[\[\]{}"]')
 _REST_OF_STRING = re.compile(r'(?:[^"\\\n]|\\.)*"?')
@@ -56,6 +65,7 @@ class Spelling:
     """The `x` of `x = 8`."""
     values: tuple[Fraction, ...] = ()
     """A number's value. A percentage has two, since a reference may give either."""
+    unit: str = ""
 
     @property
     def named(self) -> str:
@@ -63,8 +73,13 @@ class Spelling:
 
 
 def read(answer: str) -> Spelling:
+    if isinstance(answer, WithUnit) and answer.unit:
+        it = read(str(answer))
+        values = (*it.values, it.values[0] / 100) if it.values and "%" in answer.unit else it.values
+        return replace(it, values=values[:2], unit=answer.unit)
     if len(answer) <= LONGEST_VALUE:
-        return _read(answer)
+        it, currency = _read(answer), _CURRENCY.search(answer)
+        return replace(it, unit=f"{currency[0][-1]} {it.unit}") if currency and it.values else it
     if whole := spelt_json(answer):
         return Spelling("json", whole)
     return Spelling("word", " ".join(answer.split()))
@@ -83,7 +98,7 @@ def _read(answer: str) -> Spelling:
             value = _unnamed(right)
             # A word is only a label, but `x = 3` and `y = 3` are different lines.
             name = first if is_name and not has_prose(first) else ""
-            return Spelling(value.sort, value.text, name, value.values)
+            return replace(value, name=name)
     return _unnamed(text)
 
 
@@ -104,16 +119,24 @@ def _unnamed(text: str) -> Spelling:
     if plain.casefold() in _SMALL_NUMBERS:
         text = str(_SMALL_NUMBERS.index(plain.casefold()))
     tight = _SPACED_OPERATOR.sub(r"\1", text)
-    if (number := spelt_number(tight)) and (value := value_of(number)) is not None:
-        is_percentage = "%" in text or "percent" in text
-        return Spelling("number", number, "", (value, value / 100) if is_percentage else (value,))
+    number, unit = number_and_unit(tight)
+    if number and (value := value_of(number)) is not None:
+        unit = unit.replace("percent", "%")
+        return Spelling("number", number, "", (value, value / 100)[: 1 + ("%" in unit)], unit)
     if letter := _LETTER.fullmatch(plain):
         return Spelling("letter", next(filter(None, letter.groups())).upper())
     if whole := spelt_json(plain):
         return Spelling("json", whole)
     if _is_words(plain):
         return Spelling("word", plain)
-    return Spelling("expression", tight)
+    last = _TRAILING_UNIT.search(tight)
+    if (
+        last
+        and len(items_of(tight)) == 1
+        and (len(last[0]) > 3 or spelt_number(tight[: last.start()]))
+    ):
+        unit = without_fonts(last[0])
+    return Spelling("expression", tight, unit=unit)
 
 
 def _is_words(text: str) -> bool:

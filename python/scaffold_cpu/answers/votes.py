@@ -1,17 +1,20 @@
 """Counting equal answers. A tool call is compared whole: its text has no answer to look for."""
 
 import operator
-from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from json import dumps
 from typing import Any
 
 from scaffold_cpu.text import PreparedChat
 
-from .compare import SameAnswer
-from .extract import ExtractAnswer, ballot, extract_answer_from_boxed
+from .compare import Comparer, SameAnswer
+from .extract import Extractor, ballot, extract_answer_from_boxed
 from .spelling import read, spelt_json
+
+# With more groups than this, an answer meets only those that share a key with it.
+_FEW = 16
 
 
 class Calls(str):
@@ -23,19 +26,18 @@ class Calls(str):
         return cls("; ".join(sorted(map(_spelt, calls))))
 
 
-def ballot_for(chat: PreparedChat, question: str) -> ExtractAnswer | None:
-    """The `extract_answer` for the unparsed replies to a chat. None if it offers no tools."""
-    if not chat.format.use.tools:
-        return None
-    # A vote has taken the thinking off already.
-    replies = chat.after_thinking()
+class CallExtractor(Extractor):
+    """For the unparsed replies to a chat that offers tools."""
 
-    def extract_answer(reply: str) -> str | None:
-        parser = replies.new_parser()
+    def __init__(self, chat: PreparedChat) -> None:
+        super().__init__()
+        # A vote has taken the thinking off already.
+        self._replies = chat.after_thinking()
+
+    def __call__(self, reply: str, question: str = "") -> str | None:
+        parser = self._replies.new_parser()
         parser.feed(reply, [], final=True)
         return Calls.of(parser.tool_calls) if parser.tool_calls else ballot(reply, question)
-
-    return extract_answer
 
 
 def _spelt(call: Any) -> str:
@@ -78,26 +80,49 @@ def tally(
     """Group equal answers, most votes first and the earliest first among ties. None abstains."""
     groups: list[AnswerGroup] = []
     # Comparing can be slow, so each spelling is placed once.
-    placed: dict[str, AnswerGroup] = {}
+    placed: dict[Hashable, AnswerGroup] = {}
+    by_key: defaultdict[Hashable, list[AnswerGroup]] = defaultdict(list)
+    filed = 0
     for index, answer in enumerate(answers):
         if answer is None:
             continue
         # A user's `extract_answer` may give what cannot be hashed.
-        group = placed.get(answer) if isinstance(answer, str) else None
-        if group is None and not isinstance(answer, Calls):
-            others = (each for each in groups if not isinstance(each.answer, Calls))
+        spelling = (answer, getattr(answer, "unit", "")) if isinstance(answer, str) else index
+        if (group := placed.get(spelling)) is None and not isinstance(answer, Calls):
+            rivals = groups
+            if isinstance(answer, str) and same_answer is operator.eq:
+                rivals = []
+            elif isinstance(answer, str) and isinstance(same_answer, Comparer) and groups[_FEW:]:
+                for each in groups[filed:]:
+                    for key in (
+                        same_answer.keys(each.answer) if isinstance(each.answer, str) else ()
+                    ):
+                        by_key[key].append(each)
+                filed, keys = len(groups), same_answer.keys(answer)
+                found = (each for key in keys for each in by_key[key][-_FEW:])
+                rivals = sorted(found, key=lambda each: each.samples[0])
+            others = (each for each in rivals if not isinstance(each.answer, Calls))
             group = next((each for each in others if same_answer(each.answer, answer)), None)
         if group is None:
             groups.append(group := AnswerGroup(answer, [], 0))
-        if isinstance(answer, str):
-            placed[answer] = group
+        placed[spelling] = group
         group.samples.append(index)
         group.votes += 1 if weights is None else weights[index]
     return sorted(groups, key=lambda group: -group.votes)
 
 
+def may_be_slow(answers: Iterable[Any], same_answer: SameAnswer) -> bool:
+    """Whether comparing them may wait for math-verify."""
+    texts = {each for each in answers if isinstance(each, str) and not isinstance(each, Calls)}
+    has_formula = any(read(text).sort == "expression" for text in texts)
+    return isinstance(same_answer, Comparer) and len(texts) > 1 and has_formula
+
+
 def short_labels(groups: Sequence[AnswerGroup]) -> list[str]:
-    """`8` for the ballot `x=8`, unless only the name tells it from another group."""
+    """`8` for the ballot `x=8 cm`, unless only its name or unit tells it from another group."""
     values = [g.answer if isinstance(g.answer, Calls) else read(g.answer).text for g in groups]
     counts = Counter(values)
-    return [v if counts[v] == 1 else g.answer for v, g in zip(values, groups, strict=True)]
+    return [
+        value if counts[value] == 1 else f"{g.answer} {read(g.answer).unit}".strip()
+        for value, g in zip(values, groups, strict=True)
+    ]

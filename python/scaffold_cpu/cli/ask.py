@@ -11,7 +11,8 @@ from typing import Any
 
 from tqdm import tqdm
 
-from scaffold_cpu.answers import ballot
+from scaffold_cpu.answers import ballot, kind_asked, kind_of
+from scaffold_cpu.records import printable
 from scaffold_cpu.scaffolding import (
     ModelWorker,
     ScaffoldingLlm,
@@ -24,9 +25,10 @@ from scaffold_cpu.scaffolding import (
 from scaffold_cpu.view import check_page_path, write_page
 
 from . import options
-from .terminal import one_line, printable
+from .terminal import one_line
 
-_INSTRUCTION = "Think step by step, then give the final answer."
+# It stands before the question, where small models heed it more often.
+_INSTRUCTION = "Reason step by step, and put your final answer in \\boxed{}."
 _PROGRESS_SECONDS = 0.2
 _BAR_COLUMNS = 24
 _ANSWER_COLUMNS = 40
@@ -56,11 +58,17 @@ def _ask(args: argparse.Namespace) -> None:
     if not question.strip():
         raise ValueError("the question is empty")
     setup = options.setup_of(args, "raw" if args.raw else "chat")
-    strategy = setup.varied()
+    question = question if args.raw else question.strip()
+    is_open = not args.raw and kind_asked(question) == "prose"
+    # More samples of a reply with nothing to count would only cost time.
+    is_default = args.strategy == "vote" and args.samples is None
+    strategy = setup.varied(samples=1 if is_open and is_default else None)
     if args.view:
         check_page_path(args.view)
     with setup.worker() as worker, ScaffoldingLlm(*setup.build(strategy, worker)) as llm:
-        chat = [{"role": "user", "content": f"{question.strip()}\n{_INSTRUCTION}"}]
+        chat = [
+            {"role": "user", "content": question if is_open else f"{_INSTRUCTION}\n\n{question}"}
+        ]
         prompt = setup.prompt(worker.tokenizer, question if args.raw else chat, question.strip())
         started = time.perf_counter()
         result = llm.generate_async(prompt)
@@ -75,11 +83,14 @@ def _ask(args: argparse.Namespace) -> None:
 
     output, trace = answer_in(result), result.trace.to_dict()
     split = split_output(output)
+    answer = result.metadata.get("answer", ballot(split.reply, question))
+    nothing_to_count = is_open or _are_fragments(result.metadata.get("votes"), question)
     report = {
         "format_version": 1,
         "model": args.model,
         "strategy": strategy.name,
-        "answer": result.metadata.get("answer", ballot(split.reply, question)),
+        "answer": None if nothing_to_count else answer,
+        "nothing_to_count": nothing_to_count,
         "text": output.text,
         "thinking": split.thinking,
         "reply": split.reply,
@@ -95,6 +106,14 @@ def _ask(args: argparse.Namespace) -> None:
         "num_threads": stats.num_threads,
     }
     print(json.dumps(report, default=str) if args.json else printable("\n".join(_lines(report))))
+
+
+def _are_fragments(votes: Any, question: str) -> bool:
+    """Whether the samples gave phrases that hardly ever agree."""
+    if not isinstance(votes, list) or len(votes) < 3 or kind_asked(question) == "number":
+        return False
+    phrases = sum(kind_of(str(answer)) == "word" for answer, _ in votes)
+    return 2 * phrases > len(votes) and 3 * votes[0][1] <= sum(count for _, count in votes)
 
 
 def _wait_showing_progress(
@@ -123,8 +142,11 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
     elif report["finish_reason"] == "length":
         yield "[cut off at the token limit: see --max-tokens]"
     yield ""
-    yield from _method_lines(report["metadata"])
-    yield f"Answer: {'none' if report['answer'] is None else _short(report['answer'])}"
+    if report["nothing_to_count"]:
+        yield "There was nothing to count: the question has no short answer, so this is one reply."
+    else:
+        yield from _method_lines(report["metadata"])
+        yield f"Answer: {'none' if report['answer'] is None else _short(report['answer'])}"
     yield (
         "{generated_tokens} tokens in {seconds:.1f} s: {tokens_per_second:.1f} tokens per second "
         "({isa}, threads: {num_threads}). Prompt tokens: {prefill_tokens} computed, "
@@ -141,6 +163,10 @@ def _method_lines(metadata: dict[str, Any]) -> Iterator[str]:
         for answer, count in votes:
             bar = "#" * max(1, round(_BAR_COLUMNS * count / total))
             yield f"  {_short(answer):>{width}}  {bar} {round(count, 1):g}"
+        if metadata.get("none_finished"):
+            yield "No sample finished, so each voted with what it had reached: see --max-tokens."
+        elif cut := metadata.get("cut_off"):
+            yield f"Cut off before an answer, and not counted: {cut} of {samples} samples."
     elif scores := metadata.get("scores"):
         yield "Scores: " + ", ".join(f"{score:.3f}" for score in sorted(scores, reverse=True))
     elif probes := metadata.get("probes"):

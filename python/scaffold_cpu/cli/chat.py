@@ -9,6 +9,7 @@ from contextlib import closing, suppress
 from typing import Any
 
 from scaffold_cpu import CompletionOutput, EngineError, ModelLoadError, SamplingParams
+from scaffold_cpu.records import printable
 from scaffold_cpu.scaffolding import (
     DEFAULT_SAMPLING,
     STRATEGY_NAMES,
@@ -22,7 +23,7 @@ from scaffold_cpu.scaffolding import (
 )
 
 from . import options
-from .terminal import one_line, printable
+from .terminal import one_line
 
 _DIM, _PLAIN = "\x1b[2m", "\x1b[0m"
 _PROMPT, _MORE = "> ", ". "
@@ -40,13 +41,9 @@ _SHOWN_VOTES, _ANSWER_COLUMNS = 5, 30
 def add_parser(subparsers: options.Subparsers) -> None:
     summary = "talk to a model in the terminal"
     parser = subparsers.add_parser("chat", help=summary, description=summary)
-    parser.add_argument(
-        "model",
-        metavar="MODEL",
-        nargs="?",
-        default=options.DEFAULT_MODEL,
-        help="Hub id, folder or GGUF file (default: %(default)s)",
-    )
+    named = parser.add_mutually_exclusive_group()
+    named.add_argument("name", metavar="MODEL", nargs="?", help="the same as --model")
+    options.add_model_option(named)
     options.add_strategy_options(parser, default=None)
     options.add_chat_options(parser)
     options.add_sampling_options(parser)
@@ -55,6 +52,7 @@ def add_parser(subparsers: options.Subparsers) -> None:
 
 
 def _chat(args: argparse.Namespace) -> int:
+    args.model = args.model or args.name or options.DEFAULT_MODEL
     setup = options.setup_of(args, "chat")
     with setup.worker() as worker, closing(ChatSession(setup, worker, Console())) as session:
         return session.run()

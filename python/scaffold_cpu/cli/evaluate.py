@@ -18,12 +18,12 @@ from scaffold_cpu.evaluation import (
     evaluate,
     read_run,
 )
-from scaffold_cpu.records import FileError
+from scaffold_cpu.records import FileError, printable
 from scaffold_cpu.scaffolding import SAMPLES_HELP
 
 from . import options
 from .figures import check_plot_path, draw_comparison, format_comparison
-from .terminal import one_line, printable
+from .terminal import one_line
 
 # What `--compare` can be used with when there is nothing to run.
 _COMPARISON_OPTIONS = ("compare", "plot", "json")
@@ -35,7 +35,7 @@ def add_parser(subparsers: options.Subparsers) -> None:
         "eval", help=summary, description=summary, conflict_handler="resolve"
     )
     add = parser.add_argument
-    add("file", metavar="FILE", type=Path, nargs="?", help="JSONL, JSON or CSV: question, answer")
+    add("file", metavar="FILE", type=Path, nargs="?", help="JSONL, JSON, CSV or Parquet")
     options.add_model_option(parser)
     add("--limit", type=options.positive_int, metavar="N", help="only the first N problems")
     add(
@@ -61,7 +61,13 @@ def add_parser(subparsers: options.Subparsers) -> None:
         metavar="NAME",
         help=f"{', '.join(GRADER_NAMES)}, or your own module:function (default: %(default)s)",
     )
+    add("--extractor", metavar="NAME", help="your own module:function, to find a reply's answer")
+
+    add = parser.add_argument_group("problem file").add_argument
+    add("--question-column", metavar="NAME", help="the column that holds the question")
+    add("--choices-column", metavar="NAME", help="that of the options, several as A,B,C, or none")
     add("--answer-column", metavar="NAME", help="the column that holds the reference")
+    add("--encoding", metavar="NAME", help="of a file that is not Unicode, such as cp1251")
 
     add = parser.add_argument_group("results").add_argument
     add("--json", action="store_true", help="print the report as JSON")
@@ -166,7 +172,11 @@ def _run(args: argparse.Namespace) -> Report:
         system=args.system,
         think=not args.no_think,
         grader=args.grader,
+        extractor=args.extractor,
+        question_column=args.question_column,
+        choices_column=args.choices_column,
         answer_column=args.answer_column,
+        encoding=args.encoding,
         output=args.output,
         sample_store=args.sample_store or not args.no_sample_store,
         concurrency=args.concurrency,

@@ -89,7 +89,7 @@ _SAMPLING = {
 }
 
 
-def add_model_option(parser: argparse.ArgumentParser) -> None:
+def add_model_option(parser: "argparse._ActionsContainer") -> None:
     parser.add_argument("--model", help=f"Hub id, folder or GGUF file (default: {DEFAULT_MODEL})")
 
 

@@ -2,7 +2,6 @@
 
 import argparse
 import os
-import re
 import sys
 import warnings
 from collections.abc import Callable
@@ -10,10 +9,9 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from scaffold_cpu import EngineError, ModelLoadError
+from scaffold_cpu.records import printable
 from scaffold_cpu.scaffolding import TaskError
 
-# Control characters other than tab and newline: a terminal would obey them.
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 # Anything else is a bug, ours or in a user's controller, and keeps its traceback.
 _MISTAKES = (ValueError, OSError, ImportError, ModelLoadError, EngineError, TaskError)
 _TRACEBACK_VARIABLE = "SCAFFOLD_CPU_TRACEBACK"
@@ -21,13 +19,6 @@ _TRACEBACK_VARIABLE = "SCAFFOLD_CPU_TRACEBACK"
 # As a shell reports a death by SIGINT and by SIGPIPE.
 _INTERRUPTED, _PIPE_CLOSED = 130, 141
 _FORMAT_WARNING = warnings.formatwarning
-
-
-def printable(text: str) -> str:
-    """`text`, with escapes for control characters and for what stdout cannot encode."""
-    text = _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text.replace("\r\n", "\n"))
-    encoding = sys.stdout.encoding or "utf-8"
-    return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
 def one_line(text: str) -> str:

@@ -9,8 +9,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from decimal import Decimal
 from functools import lru_cache
+from itertools import takewhile
 from string import ascii_lowercase, ascii_uppercase
 from typing import Any
+
+from scaffold_cpu.answers import lettered_options
 
 Cells = Mapping[str, Any]
 
@@ -22,20 +25,10 @@ QUESTION_NAMES = (
 ANSWER_NAMES = (
     *("answer", "final_answer", "answerkey", "answer_key", "correct_answer", "correct answer"),
     *("expected_answer", "target", "ground_truth", "gold", "label", "correct", "expected"),
-    *("reference", "solution", "output"),
+    *("reference", "solution", "output", "answers", "golden_answers"),
 )
 # What a question may be about, in the order in which it is shown.
-_STORY_NAMES = ("context", "passage", "article", "paragraph", "story", "premise", "body", "table")
-# These give the answer away, or say where the problem came from.
-_NOT_THE_PROBLEM = re.compile(
-    r"solution|answer|rationale|expla|reason|steps|equation|formula|cot\b|response|pred|target"
-    r"|source|url|licen[cs]e|title|topic|subject|categor|type|level|tag|field|(?:\b|_)id|name|meta"
-)
-_PART_OF_THE_PROBLEM = re.compile(
-    r"hint|image|figure|diagram|option|choice|hypothesis|background|scenario|fact|^sol\d|^[a-e]$"
-    r"|^inputs?$"
-)
-
+STORY_NAMES = ("context", "passage", "article", "paragraph", "story", "premise", "body", "table")
 _LATEX_ARGUMENTS = r"(?:\\[A-Za-z]+|[_^])(?:\{(?!(?:question|problem)\})[^{}]*\})+"
 _PLACEHOLDER = re.compile(rf"{_LATEX_ARGUMENTS}|\{{([^{{}}\n]+)\}}")
 # A shell passes \n as two characters. LaTeX commands such as \neq stay as they are.
@@ -43,16 +36,8 @@ _TYPED_NEWLINE = re.compile(r"\\n(?!(?:e|eq|eg|u|ot|otin|abla|mid)\b)")
 WHOLE_PROBLEM = ("question", "problem")
 _LIST_NAMES = ("choices", "options", "answer_choices", "endings", "candidates")
 _ONE_A_COLUMN = (
-    "",
-    "option",
-    "option_",
-    "option ",
-    "choice",
-    "choice_",
-    "choice ",
-    "answer",
-    "op",
-    "sol",
+    *("", "option", "option_", "option ", "choice", "choice_", "choice "),
+    *("answer", "op", "sol"),
 )
 _WRONG_OPTION = re.compile(r"(?:distractor|incorrect[ _]answer)[ _]?\d")
 _STRING = re.compile(r"""(?:'(?:[^'\\]|\\.)*'?|"(?:[^"\\]|\\.)*"?)(\s+(?=['"]))?""")
@@ -88,27 +73,6 @@ def first_of(wanted: Iterable[str], names: Iterable[str]) -> str | None:
     return next((name for name in wanted if name in present), None)
 
 
-def question_in(cells: Cells) -> str:
-    value = cells.get(first_of(QUESTION_NAMES, cells) or "")
-    return text_of(value.get("stem") if isinstance(value, Mapping) else value)
-
-
-def story_columns(cells: Cells) -> list[str]:
-    return [name for name in _STORY_NAMES if isinstance(cells.get(name), str)]
-
-
-def seems_part_of_the_problem(name: str, values: list[Any]) -> bool:
-    """By its name, or because it holds sentences or lists of words that differ between rows."""
-    values = [value for value in values if text_of(value) not in ("", "[]", "{}")]
-    if not values or _NOT_THE_PROBLEM.search(name) and not re.search("(?:choice|option)s$", name):
-        return False
-    if name in _STORY_NAMES or _PART_OF_THE_PROBLEM.search(name):
-        return True
-    texts = [text_of(value) for value in values if not isinstance(value, Mapping)]
-    wordy = sum(len(text.split()) > 3 or not text.isascii() and len(text) > 12 for text in texts)
-    return 2 * wordy > len(values) and (len(values) == 1 or 2 * len(set(texts)) > len(values))
-
-
 def with_newlines(template: str) -> str:
     return _TYPED_NEWLINE.sub("\n", template)
 
@@ -136,23 +100,27 @@ class Choices:
         return all(re.search(rf"\b{a}[.):]", question) and text in question for a, text in lettered)
 
 
-def options_in(cells: Cells) -> Choices | None:
-    question = cells.get("question")
-    lists = {name: cells.get(name) for name in _LIST_NAMES}
-    if isinstance(question, Mapping):
-        lists["question"] = question.get("choices")
+def options_in(cells: Cells, question: str, chosen: Sequence[str] = ()) -> Choices | None:
+    """`chosen` is the user's word: a column with a list, or a column for each option."""
+    if len(chosen) > 1:
+        return _in_columns(cells, chosen)
+    lists = {name: cells.get(name) for name in chosen or _LIST_NAMES}
+    if isinstance(nested := cells.get("question"), Mapping) and not chosen:
+        lists["question"] = nested.get("choices")
     for name, value in lists.items():
         if value is None:
             continue
         labels, texts = _labels_and_texts(value)
         if 1 < len(texts) <= len(ascii_uppercase):
             return Choices((name,), tuple(texts), tuple(labels))
-    return _one_a_column(cells) or _right_among_wrong(cells)
+    return None if chosen else _one_a_column(cells) or _right_among_wrong(cells, question)
 
 
 def _labels_and_texts(value: Any) -> tuple[list[str], list[str]]:
     if isinstance(value, str):
-        value = _listed(value)
+        lines = value.strip().splitlines()
+        is_lettered = _LABELLED.match(value.lstrip())
+        value = literal(value) or is_lettered and lettered_options(value) or lines
     if isinstance(value, Mapping):
         if isinstance(value.get("text"), list):
             return list(map(text_of, value.get("label") or ())), list(map(text_of, value["text"]))
@@ -169,45 +137,42 @@ def _labels_and_texts(value: Any) -> tuple[list[str], list[str]]:
     return [], texts
 
 
-def _listed(cell: str) -> Any:
-    """The options of one cell: a list as JSON or Python writes it, or `A) 4 B) 5`."""
+def literal(cell: str) -> Any:
+    """The list or dict that a cell spells as JSON or Python does, if any."""
     if cell.lstrip().startswith(("[", "{")):
         with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
             # NumPy, and so pandas, writes no commas, and Python would join the strings.
             listed = _STRING.sub(lambda each: each[0] + "," * bool(each[1]), cell.strip())
             return ast.literal_eval(listed)
-    starts: list[int] = []
-    for label in re.finditer(r"(?<!\S)\(?([A-Za-z]) ?(?:\)|[.:] )", cell):
-        if ascii_lowercase.index(label[1].lower()) == len(starts):
-            starts.append(label.start())
-    if not starts or cell[: starts[0]].strip():
-        return cell.strip().splitlines()
-    return [
-        cell[a:b].rstrip(" ,;\n") for a, b in zip(starts, [*starts[1:], len(cell)], strict=True)
-    ]
+    return None
 
 
 def _one_a_column(cells: Cells) -> Choices | None:
     for prefix in _ONE_A_COLUMN:
-        if prefix + "b" not in cells and prefix + "1" not in cells:
-            continue
         for labels in (ascii_lowercase, "0123456789", "123456789")[: 3 if prefix else 1]:
-            count = next((n for n, a in enumerate(labels) if not text_of(cells.get(prefix + a))), 0)
-            if count > 1:
-                columns = tuple(prefix + label for label in labels[:count])
-                texts = tuple(text_of(cells[name]) for name in columns)
-                return Choices(columns, texts, tuple(labels[:count]))
+            columns = list(takewhile(cells.__contains__, (prefix + label for label in labels)))
+            if found := _in_columns(cells, columns, labels):
+                return found
     return None
 
 
-def _right_among_wrong(cells: Cells) -> Choices | None:
+def _in_columns(cells: Cells, columns: Sequence[str], labels: str = "") -> Choices | None:
+    """An empty cell keeps its place, unless no option follows it."""
+    texts = [text_of(cells.get(name)) for name in columns]
+    count = max((at + 1 for at, text in enumerate(texts) if text), default=0)
+    if sum(map(bool, texts)) < 2:
+        return None
+    return Choices(tuple(columns[:count]), tuple(texts[:count]), tuple(labels[:count]))
+
+
+def _right_among_wrong(cells: Cells, question: str) -> Choices | None:
     wrong = [name for name in cells if _WRONG_OPTION.fullmatch(name)]
     right = [name for name in cells if re.fullmatch(r"correct[ _]answer", name)][:1]
     if not wrong or not right:
         return None
     # By a hash, so that the right one has no fixed place, and every run has the same order.
     texts = [text for name in right + wrong if (text := text_of(cells[name]))]
-    texts.sort(key=lambda text: hashlib.sha256(ascii((question_in(cells), text)).encode()).digest())
+    texts.sort(key=lambda text: hashlib.sha256(ascii((question, text)).encode()).digest())
     return Choices(tuple(wrong), tuple(texts))
 
 

@@ -2,7 +2,9 @@
 
 import logging
 import sys
-from collections.abc import Callable, Iterable, Mapping
+import textwrap
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property, partial
@@ -13,13 +15,15 @@ from typing import Any
 from tqdm import tqdm
 
 from scaffold_cpu import EngineError
+from scaffold_cpu.answers import final_reference
 from scaffold_cpu.engine import EngineOptions, default_store_path
-from scaffold_cpu.records import require_positive
+from scaffold_cpu.records import plain, printable, require_positive
 from scaffold_cpu.scaffolding import DEFAULT_SAMPLES, ModelWorker, Setup, check_seed
 
 from .figures import POOLED, CurvePoint, Summary, curve_of, summarise
-from .grader import Grader
-from .problems import Problem, problems_from_rows, read_problems
+from .grader import Grader, is_built_in
+from .layout import Layout
+from .problems import Problem, Problems, read_problems, unseen_text
 from .prompts import PromptFormat
 from .records import Run
 from .results_file import VERSION, ResultsFile
@@ -33,8 +37,7 @@ SAMPLES_IN_FLIGHT = 32
 
 # What a chat template is told today's date is. The real one would change the prompts overnight.
 _DATE = "2026-01-01"
-
-Problems = str | PathLike[str] | Iterable[Mapping[str, Any]]
+_SHOWN_LAYOUTS = 6
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,7 +89,11 @@ def evaluate(
     system: str | None = None,
     think: bool = True,
     grader: str | Callable[..., Any] = "auto",
+    extractor: str | Callable[[str], Any] | None = None,
+    question_column: str | None = None,
+    choices_column: str | None = None,
     answer_column: str | None = None,
+    encoding: str | None = None,
     output: str | PathLike[str] | None = None,
     sample_store: str | PathLike[str] | bool | None = True,
     concurrency: int | None = None,
@@ -111,11 +118,21 @@ def evaluate(
         raise ValueError("seed and the seed in sampling_params differ")
     check_seed(seed := seed or other_seed or 0)
 
-    read = partial(_read, answer_column=answer_column, template=prompt_template)
+    read = partial(
+        read_problems,
+        question_column=question_column,
+        choices_column=choices_column,
+        answer_column=answer_column,
+        encoding=encoding,
+        template=prompt_template,
+    )
     prompts = PromptFormat(
         prompt_template, [] if shots is None else read(shots), raw=raw, system=system
     )
-    grading, counts = Grader(grader, marks_answers=prompts.marks_answers), _counts(samples)
+    # A user's grader may go by any columns, or by none.
+    listed = read(problems, needs_answer=is_built_in(grader))
+    grading = Grader(listed, grader, extractor, marks_answers=prompts.marks_answers)
+    counts = _counts(samples)
     engine = EngineOptions.of(
         model, engine_options | {"sample_store": _store(sample_store, output)}
     )
@@ -127,7 +144,7 @@ def evaluate(
         samples=max(counts, default=None),
         options=options,
         reward_model=reward_model,
-        extract_answer=grading.ballot,
+        extract_answer=grading.extractor,
         same_answer=grading.same_answer,
         prompts="raw" if raw else "chat",
         system=system,
@@ -136,7 +153,8 @@ def evaluate(
     fewer = [] if strategy in POOLED else counts[:-1]
     strategies = [setup.varied(samples=count) for count in (None, *fewer)]
     largest = strategies[0].samples
-    listed = read(problems, needs_answer=grading.needs_reference)
+    grading.warns_of_votes = strategies[0].counts_votes
+    mapping = _mapping(listed, grading, encoding)
     concurrency = concurrency or max(1, SAMPLES_IN_FLIGHT // (largest or DEFAULT_SAMPLES)) * (
         replicas or 1
     )
@@ -149,13 +167,22 @@ def evaluate(
         counts = counts or ([largest] if largest else [])
         experiment = Experiment(setup, prompts, grading, seed, counts, strategies)
         run = Run(experiment.settings(), [], counts=counts, defaults=dict(setup.defaults))
+        run = replace(run, mapping=mapping)
         if file and stored:
-            run = resumed(file.path, stored.run, run, listed, setup)
+            run = resumed(file.path, stored.run, run, listed, experiment)
+            pairs = zip(run.results, stored.run.results, strict=True)
+            if corrected := [new for new, old in pairs if new is not old]:
+                file.describe(run, corrected)
         todo = dict(enumerate(listed[:limit]))
         run = replace(run, results=[each for each in run.results if todo.pop(each.index, None)])
         if todo:
-            if progress and run.results:
-                print(f"resuming: {len(run.results)} done, {len(todo)} to go", file=sys.stderr)
+            if progress:
+                printout = "\n".join(_printout(mapping, listed[0], prompts))
+                print(printable(printout), file=sys.stderr)
+                if run.results:
+                    print(f"resuming: {len(run.results)} done, {len(todo)} to go", file=sys.stderr)
+            elif unseen := unseen_text(listed):
+                _log.warning("the model is not shown %s", ", ".join(map(repr, unseen)))
             worker = stack.enter_context(setup.worker(prompts.stop, prompts.stop_line))
             if file and stored:
                 check_same_cache(file.path, stored.run, experiment, worker, todo.values())
@@ -173,10 +200,26 @@ def evaluate(
     return report
 
 
-def _read(source: Problems, **options: Any) -> list[Problem]:
-    if isinstance(source, str | PathLike):
-        return read_problems(source, **options)
-    return problems_from_rows(source, **options)
+def _mapping(problems: Sequence[Problem], grader: Grader, encoding: str | None) -> dict[str, Any]:
+    layouts = Counter(each.layout for each in problems if each.layout).most_common()
+    return {
+        "layouts": [{"rows": rows, **plain(layout._asdict())} for layout, rows in layouts],
+        "kinds": dict(Counter(map(grader.kind, problems)).most_common()),
+        "encoding": encoding,
+    }
+
+
+def _printout(mapping: Mapping[str, Any], first: Problem, prompts: PromptFormat) -> Iterator[str]:
+    for layout in mapping["layouts"][:_SHOWN_LAYOUTS]:
+        roles = [(role.replace("_", " "), layout[role]) for role in Layout._fields if layout[role]]
+        named = "; ".join(f"{role}: {', '.join(map(repr, names))}" for role, names in roles)
+        yield f"{layout['rows']:,} {'row' if layout['rows'] == 1 else 'rows'} with {named}"
+    if others := mapping["layouts"][_SHOWN_LAYOUTS:]:
+        yield f"{sum(layout['rows'] for layout in others):,} rows in {len(others)} other layouts"
+    yield "Kinds of answer: " + ", ".join(f"{n:,} {kind}" for kind, n in mapping["kinds"].items())
+    yield "The first problem, as the model gets it:"
+    yield textwrap.indent(prompts.preview(first), "  | ", lambda line: True)
+    yield f"Its reference: {' or '.join(map(final_reference, first.references)):.200}\n"
 
 
 def _counts(samples: int | Iterable[int] | None) -> list[int]:

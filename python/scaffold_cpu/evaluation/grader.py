@@ -1,105 +1,131 @@
-"""The grader of a run: one of the built-in kinds, or the user's function."""
+"""How a run finds answers and judges them: by our rules, or by the user's functions."""
 
 import inspect
 import json
+import logging
 import re
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
-from scaffold_cpu.answers import KINDS, Extractor, MathVerify, Verdict, equal, grade
+from scaffold_cpu.answers import (
+    KINDS,
+    Comparer,
+    Extractor,
+    MathVerify,
+    has_math_verify,
+    is_accepted,
+    kind_of,
+    spelt_json,
+)
 from scaffold_cpu.scaffolding import load_function, source_digest
+from scaffold_cpu.text import Split
 
-from .columns import by_name, options_in, question_in
+from .problems import Problem
+
+_log = logging.getLogger(__name__)
 
 GRADER_NAMES = ("auto", *KINDS)
-GradeFunction = Callable[[Mapping[str, Any], str], Any]
+UsersFunction = str | Callable[..., Any]
+
+
+class Verdict(NamedTuple):
+    answer: str
+    correct: bool
 
 
 class Grader:
-    """Threads may share it. A user's function is called by one at a time.
+    """Threads may share it. A user's grader is called by one at a time."""
 
-    That function gets the row and the reply, and gives whether it is right, or (answer, right).
-    """
-
-    def __init__(self, name: str | GradeFunction = "auto", *, marks_answers: bool = False) -> None:
-        self._marks_answers = marks_answers
+    def __init__(
+        self,
+        problems: Sequence[Problem],
+        grader: UsersFunction = "auto",
+        extractor: UsersFunction | None = None,
+        *,
+        marks_answers: bool = False,
+    ) -> None:
+        self._lock, self._function, extract = threading.Lock(), None, None
+        self._kind = "number" if grader == "expression" else str(grader)
+        self.settings: dict[str, Any] = {"grader": self._kind, "grader_source": None}
+        """Results from before and after an edit of a user's function must not be mixed."""
+        if not is_built_in(grader):
+            self._kind, self._function = "auto", self._load("grader", grader, "row", "text")
+        if extractor is not None:
+            extract = self._load("extractor", extractor, "text")
+        self.warns_of_votes = False
         self._math_verify = MathVerify(warn_if_missing=True)
-        self._lock = threading.Lock()
-        self._kind, self._digest = "auto", None
-        self._function: GradeFunction | None = None
-        if callable(name):
-            inner = name.func if isinstance(name, partial) else name
-            owner = inner if hasattr(inner, "__qualname__") else type(inner)
-            self._name = f"{owner.__module__}:{owner.__qualname__}"
-            self._function, self._digest = name, source_digest(_description(name, set()).encode())
-        elif name in (*GRADER_NAMES, "expression"):
-            self._name = self._kind = "number" if name == "expression" else name
-        else:
-            self._name = name
-            self._function, self._digest = load_function(
-                name, "grader", [*GRADER_NAMES, "module:function"]
-            )
-        if self._function:
-            try:
-                inspect.signature(self._function).bind({}, "")
-            except TypeError as error:
-                raise ValueError(
-                    f"cannot call {self._name} as grader(row, text): {error}"
-                ) from None
+        self.same_answer = Comparer(self._math_verify, as_words=self._kind == "word")
+        kinds = {each.asked: self.kind(each) for each in problems if each.answer}
+        self.extractor = Extractor(kinds, marks_answers, extract)
 
-    @property
-    def needs_reference(self) -> bool:
-        """A user's function may grade by any columns, or by none."""
-        return self._function is None
+    def kind(self, problem: Problem) -> str:
+        if self._kind != "auto" or not problem.answer:
+            return self._kind
+        return kind_of(problem.references[0], problem.asked)
 
-    def grade(
-        self, row: Mapping[str, Any], reference: str, text: str, question: str = ""
-    ) -> Verdict:
-        """`text` is the reply, without the thinking. `question` is the whole problem."""
+    def grade(self, problem: Problem, text: Split) -> Verdict:
+        if text.unfinished:
+            return Verdict("", False)
+        answer = self.extractor.find(text.reply, problem.asked)
         if self._function:
             with self._lock:
-                outcome = self._function(dict(row), text)
-            return self._users_verdict(outcome, text, question)
-        cells = by_name(row)
-        return grade(
-            reference,
-            text,
-            self._math_verify.equivalent,
-            kind=self._kind,
-            marks_answers=self._marks_answers,
-            question=question or question_in(cells),
-            options=options.texts if (options := options_in(cells)) else (),
+                return self._users_verdict(self._function(dict(problem.row), text.reply), answer)
+        # A reply in JSON is held against the whole reference, even if that is a list of strings.
+        is_json = self._kind == "json" or spelt_json(answer) and spelt_json(problem.answer)
+        references = [problem.answer] if is_json else problem.references
+        return Verdict(
+            str(answer), is_accepted(answer, references, problem.asked, self.same_answer)
         )
 
-    @property
-    def ballot(self) -> Extractor:
-        """What a reply votes for. A vote never sees the reference."""
-        return Extractor(self._kind, self._marks_answers)
-
-    def same_answer(self, a: str, b: str) -> bool:
-        return a == b or equal(a, b, self._math_verify.equivalent, as_words=self._kind == "word")
-
-    def settings(self) -> dict[str, Any]:
-        """Results from before and after an edit of a user's function must not be mixed."""
-        return {"grader": self._name, "grader_source": self._digest}
+    def digest(self, problem: Problem) -> str:
+        """Of what decides a verdict, beyond the settings and the problem's fingerprint."""
+        row = dict(problem.row) if self._function else None
+        parts = [problem.references, self.kind(problem), row, has_math_verify()]
+        return source_digest(json.dumps(parts, default=str, skipkeys=True).encode())
 
     def close(self) -> None:
         self._math_verify.close()
 
-    def _users_verdict(self, outcome: Any, text: str, question: str) -> Verdict:
-        is_pair = isinstance(outcome, tuple) and len(outcome) == 2
-        answer, correct = outcome if is_pair else (None, outcome)
+    def _load(self, role: str, given: UsersFunction, *parameters: str) -> Callable[..., Any]:
+        if callable(given):
+            inner = given.func if isinstance(given, partial) else given
+            owner = inner if hasattr(inner, "__qualname__") else type(inner)
+            name = f"{owner.__module__}:{owner.__qualname__}"
+            function, digest = given, source_digest(_description(given, set()).encode()) or None
+        else:
+            others = GRADER_NAMES if role == "grader" else ["file.py:function"]
+            name, (function, digest) = (
+                given,
+                load_function(given, role, [*others, "module:function"]),
+            )
+        self.settings |= {role: name, f"{role}_source": digest}
+        try:
+            inspect.signature(function).bind(*parameters)
+        except TypeError as error:
+            call = f"{role}({', '.join(parameters)})"
+            raise ValueError(f"cannot call {name} as {call}: {error}") from None
+        return function
+
+    def _users_verdict(self, outcome: Any, answer: Any) -> Verdict:
+        correct = outcome
+        if isinstance(outcome, tuple) and len(outcome) == 2:
+            answer, correct = outcome
+            if self.warns_of_votes and not self.extractor.function:
+                self.warns_of_votes = False
+                _log.warning("the vote does not use the grader's answers: give it an --extractor")
         if correct not in (True, False):
             raise ValueError(
-                f"the grader {self._name} gave {outcome!r:.60}: "
+                f"the grader {self.settings['grader']} gave {outcome!r:.60}: "
                 "it must give True or False, or (answer, True or False)"
             )
-        if not is_pair:
-            answer = self.ballot.find(text, question)
         return Verdict("" if answer is None else str(answer), bool(correct))
+
+
+def is_built_in(grader: UsersFunction) -> bool:
+    return grader in (*GRADER_NAMES, "expression")
 
 
 def _description(value: Any, seen: set[int]) -> str:

@@ -21,16 +21,19 @@ from scaffold_cpu.answers import (
 )
 from scaffold_cpu.records import FileError
 
-from .columns import answer_letters, with_floats
-from .layout import ColumnMapping, DividedRow
-from .tables import Row, read_rows
+from .columns import ANSWER_NAMES, answer_letters, by_name, literal, text_of, with_floats
+from .layout import ColumnMapping, DividedRow, Layout
+from .tables import read_rows, rows_of_dicts
 
 _log = logging.getLogger(__name__)
+
+Problems = str | PathLike[str] | Iterable[Mapping[str, Any]]
 
 # A reference with more words than this is a worked solution whose answer was not found.
 _MOST_WORDS = 30
 _UNCLEAR_DATE = re.compile(r"(?:(?:0?[1-9]|1[0-2])[/.]){2}\d{4}")
 _DECIMAL_COMMA = re.compile(r"[-+]?(\d+|[1-9]\d{0,2}([.\s']\d{3})+),\d+")
+_SURE_COMMA = re.compile(r".*,(?:\d\d?|\d{4,})")
 _ACCOUNTANTS_NEGATIVE = re.compile(r"\(\d+(\.\d+)?\)|[\d,.]+-")
 _ONE_GROUP = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
 
@@ -52,6 +55,15 @@ class Problem:
     shown: Mapping[str, str] = field(default_factory=dict, kw_only=True, hash=False)
     # The question cell and the last box, where the problem is more than those.
     bare: tuple[str, str] | None = field(default=None, kw_only=True, compare=False, repr=False)
+    # Each of these is a right answer.
+    references: tuple[str, ...] = field(default=(), kw_only=True, compare=False)
+    layout: Layout | None = field(default=None, kw_only=True, compare=False, repr=False)
+
+    @property
+    def asked(self) -> str:
+        """All that the model is shown of it, without the template's own words."""
+        others = (text for text in self.shown.values() if text not in self.question)
+        return "\n".join([self.question, *others])
 
     @property
     def fingerprint(self) -> str:
@@ -77,60 +89,50 @@ def _digest(*parts: Any) -> str:
 
 
 def read_problems(
-    path: str | PathLike[str],
-    *,
-    answer_column: str | None = None,
-    template: str | None = None,
-    needs_answer: bool = True,
+    source: Problems, *, encoding: str | None = None, **mapping: Any
 ) -> list[Problem]:
-    """Read a JSONL, JSON or CSV file whole, or raise `FileError`.
-
-    `template` is the prompt template, whose columns are not also put into the question.
-    """
-    layout = ColumnMapping(answer_column, template, needs_answer)
-    return _problems(Path(path), *read_rows(Path(path), layout.is_header), layout)
-
-
-def problems_from_rows(
-    rows: Iterable[Mapping[str, Any]],
-    *,
-    answer_column: str | None = None,
-    template: str | None = None,
-    needs_answer: bool = True,
-) -> list[Problem]:
-    """As `read_problems`, for dicts."""
-    table = []
-    for item, row in enumerate(rows, 1):
-        if not isinstance(row, Mapping):
-            raise FileError("the problems", f"expected a dict, not {row!r:.40}", item=item)
-        # A DataFrame gives NumPy's arrays and scalars.
-        cells = [(name, v.tolist() if hasattr(v, "tolist") else v) for name, v in row.items()]
-        table.append(Row(0, item, cells))
-    return _problems(
-        "the problems", table, None, ColumnMapping(answer_column, template, needs_answer)
-    )
-
-
-def _problems(
-    source: Path | str, rows: list[Row], delimiter: str | None, layout: ColumnMapping
-) -> list[Problem]:
+    """All of a file, or of rows as dicts, or else a `FileError`. See `ColumnMapping`."""
+    layout, delimiter = ColumnMapping(**mapping), None
+    name: Path | str = "the problems"
+    if isinstance(source, str | PathLike):
+        rows, delimiter = read_rows(name := Path(source), layout.is_header, encoding)
+    else:
+        rows = rows_of_dicts(name, source)
     if not rows:
-        raise FileError(source, "there are no problems in it")
-    table = layout.divide(source, rows)
+        raise FileError(name, "there are no problems in it")
+    table = layout.divide(name, rows)
     cells = [parts.answer for parts in table]
     if delimiter:
         if table[-1].question.casefold().rstrip(":") in ("total", "sum"):
-            raise FileError(source, "this is a row of totals, not a problem", rows[-1].line)
-        cells = _from_spreadsheet(source, [(p.row.line, p.answer) for p in table], delimiter)
-    letters = _letters(source, table)
+            raise FileError(name, "this is a row of totals, not a problem", rows[-1].line)
+        cells = _from_spreadsheet(name, [(p.row.line, p.answer) for p in table], delimiter)
+    lists = [_accepted(parts, is_csv=bool(delimiter)) for parts in table]
+    letters = _letters(name, {at: parts for at, parts in enumerate(table) if not lists[at]})
     problems = [
-        _problem(source, parts, cell, letters.get(at), layout)
-        for at, (parts, cell) in enumerate(zip(table, cells, strict=True))
+        _problem(name, parts, cells[at], letters.get(at), lists[at], layout)
+        for at, parts in enumerate(table)
     ]
-    layout.check_template(source, table)
-    layout.warn_of_unseen_columns(source, table)
-    _warn_of_doubtful_references(source, problems)
+    _warn_of_doubtful_references(name, problems)
     return problems
+
+
+def unseen_text(problems: Iterable[Problem]) -> list[str]:
+    """The columns that hold words, are not shown to the model, and are not named for an answer."""
+    cells = ((p.layout, *cell) for p in problems for cell in by_name(p.row).items())
+    unseen = (n for it, n, value in cells if it and n in it.not_shown and " " in text_of(value))
+    return [name for name in dict.fromkeys(unseen) if name not in ANSWER_NAMES]
+
+
+def _accepted(parts: DividedRow, *, is_csv: bool) -> tuple[str, ...]:
+    """The answers of a reference that lists several, each of which is right."""
+    value = literal(parts.answer) if is_csv else parts.cells.get(parts.answer_column or "")
+    if isinstance(value, Mapping):  # As TriviaQA and SQuAD give them.
+        value = value.get("aliases") or "answer_start" in value and value.get("text")
+    if not isinstance(value, list) or not all(isinstance(each, str) for each in value):
+        return ()
+    # Beside options, several letters are to be chosen together.
+    is_choice = parts.options and value and all(re.fullmatch("[A-Z]", each) for each in value)
+    return ("".join(sorted(value)),) if is_choice else tuple(filter(str.strip, value))
 
 
 def _warn_of_doubtful_references(source: Path | str, problems: list[Problem]) -> None:
@@ -140,7 +142,7 @@ def _warn_of_doubtful_references(source: Path | str, problems: list[Problem]) ->
             _log.warning("%s", FileError(source, cause, first.line, first.item))
 
     warn(
-        [each for each in problems if _is_unreduced(each.answer)],
+        [each for each in problems if all(map(_is_unreduced, each.references))],
         "no final answer was found in {} of the references, so a reply must match all of one; "
         "box the answer, or use --answer-column or --grader",
     )
@@ -157,7 +159,7 @@ def _warn_of_doubtful_references(source: Path | str, problems: list[Problem]) ->
             if answers.setdefault((p.question, *p.shown.values()), p.answer) != p.answer
         ],
         "{} of the problems look to the model like an earlier one that has another answer; "
-        "if a column tells them apart, put it in --prompt-template",
+        "the question may be in more than one column: see --prompt-template",
     )
 
 
@@ -166,11 +168,11 @@ def _is_unreduced(answer: str) -> bool:
     return is_long and final_reference(answer) == answer and kind_of(answer) != "json"
 
 
-def _letters(source: Path | str, table: list[DividedRow]) -> dict[int, str | None]:
+def _letters(source: Path | str, table: Mapping[int, DividedRow]) -> dict[int, str | None]:
     """The right option's letter, by the row's position."""
     choices = {
         at: (parts.cells[parts.answer_column], parts.options)
-        for at, parts in enumerate(table)
+        for at, parts in table.items()
         if parts.options and parts.answer_column
     }
     letters = answer_letters(
@@ -185,26 +187,39 @@ def _letters(source: Path | str, table: list[DividedRow]) -> dict[int, str | Non
         cause = f"{len(unnamed)} of the answers name no option, and are graded as they stand"
         _log.warning("%s", FileError(source, cause, unnamed[0].row.line, unnamed[0].row.item))
     elif choices and all(o.columns[0] == "a" and str(a).isdecimal() for a, o in choices.values()):
-        _log.warning(
-            "%s: the columns a, b, ... are read as options; if they are not, rename them", source
-        )
+        _log.warning("%s: a, b, ... are read as options; --choices-column none says not", source)
     return dict(zip(choices, letters, strict=True))
 
 
 def _problem(
-    source: Path | str, parts: DividedRow, cell: str, letter: str | None, layout: ColumnMapping
+    source: Path | str,
+    parts: DividedRow,
+    cell: str,
+    letter: str | None,
+    accepted: tuple[str, ...],
+    mapping: ColumnMapping,
 ) -> Problem:
     line, item, pairs = parts.row
-    question, shown = layout.compose(parts)
+    question, shown, layout = mapping.compose(parts)
     answer = letter or _final_answer(cell)
     if cell and not answer:
         raise FileError(source, f"nothing follows {FINAL_ANSWER_MARK}", line, item)
     if re.search("[\ud800-\udfff]", "".join((question, cell, *shown.values()))):
         raise FileError(source, "the problem holds half of a surrogate pair", line, item)
-    row = {name: with_floats(value) for name, value in pairs}
-    bare = (parts.question, _last_answer(cell))
-    solution = letter or parts.answer
-    return Problem(question, answer, solution, line, item, row=row, shown=shown, bare=bare)
+    # The plainest spelling of a price has lost its currency.
+    references = accepted or (cell if cell and answer == plain_number(cell) else answer,)
+    return Problem(
+        question=question,
+        answer=answer,
+        solution=letter or (accepted[0] if accepted else parts.answer),
+        line=line,
+        item=item,
+        row={name: with_floats(value) for name, value in pairs},
+        shown=shown,
+        bare=(parts.question, _last_answer(cell)),
+        references=references,
+        layout=layout,
+    )
 
 
 def _final_answer(cell: str) -> str:
@@ -234,8 +249,11 @@ def _from_spreadsheet(
         if _ACCOUNTANTS_NEGATIVE.fullmatch(answer):
             fix = "write {0} or -{0}".format(answer.strip("()-"))
             raise FileError(path, f"the answer {answer} is ambiguous; {fix}", line)
-    # Spreadsheets separate cells by semicolons where 2,5 means two and a half.
-    commas = delimiter == ";" and _uses_decimal_commas(path, cells)
+    # Spreadsheets separate cells by semicolons where 2,5 means two and a half. Otherwise it is a
+    # list, unless the column holds nothing but such numbers.
+    numbers = [answer for _, answer in cells if re.fullmatch(r"[-+]?[\d.\s']+(,\d+)?", answer)]
+    is_european = len(numbers) == len(cells) and any(map(_SURE_COMMA.fullmatch, numbers))
+    commas = (delimiter == ";" or is_european) and _uses_decimal_commas(path, cells)
     return [
         re.sub(r"[.\s']", "", answer).replace(",", ".")
         if commas and _DECIMAL_COMMA.fullmatch(answer)
@@ -255,5 +273,5 @@ def _uses_decimal_commas(path: Path | str, cells: Sequence[tuple[int, str]]) -> 
         if "," in answer:
             _log.warning("%s, line %d: %s is read as %s", path, line, answer, plain_number(answer))
     if clear:
-        _log.warning("%s, line %d: %s is read as a decimal", path, *clear)
+        _log.warning("%s, line %d: %s is read as a decimal, not a list", path, *clear)
     return clear is not None

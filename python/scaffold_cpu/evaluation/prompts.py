@@ -16,6 +16,7 @@ STEP_BY_STEP = "{question}\nReason step by step, and put your final answer in \\
 QUESTION_AND_ANSWER = "Question: {question}\nAnswer:"
 
 _SHOT_SEPARATOR = "\n\n"
+_PREVIEW_END = 600
 
 
 class PromptFormat:
@@ -74,6 +75,13 @@ class PromptFormat:
             messages.append({"role": "user", "content": self.ask(shot)})
             messages.append({"role": "assistant", "content": shot.solution})
         return [*messages, {"role": "user", "content": self.ask(problem)}]
+
+    def preview(self, problem: Problem) -> str:
+        """The problem as the model gets it. Of a long one, both ends."""
+        text = self.ask(problem)
+        if len(text) > 2 * _PREVIEW_END:
+            text = f"{text[:_PREVIEW_END]}\n[...]\n{text[-_PREVIEW_END:]}"
+        return f"[{len(self.shots)} shots]\n{text}" if self.shots else text
 
     def settings(self) -> dict[str, Any]:
         shots = [(shot.question, shot.solution, *sorted(shot.shown.items())) for shot in self.shots]

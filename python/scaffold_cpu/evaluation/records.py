@@ -71,6 +71,8 @@ class Result:
     samples: list[Sample] = field(default_factory=list)
     trials: list[Trial] = field(default_factory=list)
     trace: dict[str, Any] | None = None
+    # A digest of the references, the kind of answer and whatever else decided its verdicts.
+    graded_with: str | None = None
 
     @property
     def any_correct(self) -> bool:
@@ -90,6 +92,8 @@ class Run:
     defaults: dict[str, Any] = field(default_factory=dict)
     # What computed it: the weights, the build, the instruction set and the KV cache's size.
     engine: dict[str, Any] = field(default_factory=dict)
+    # How its file was read: how many rows have each layout of columns, and each kind of answer.
+    mapping: dict[str, Any] = field(default_factory=dict)
 
     @property
     def name(self) -> str:

@@ -158,11 +158,12 @@ class ResultsFile:
             self.describe(run)
         self._write(_result_line(result))
 
-    def describe(self, run: Run) -> None:
-        """Make `run` the file's first line. The results that it holds stay, byte for byte."""
-        header = _header_line(run)
+    def describe(self, run: Run, corrected: Iterable[Result] = ()) -> None:
+        """Make `run` the file's first line. Its other results stay, byte for byte."""
+        header, lines = _header_line(run), {each.index: _result_line(each) for each in corrected}
         with opening(self.path):
-            os.truncate(self.path, self.stored.intact_bytes if self.stored else 0)
+            if not self._is_ready:
+                os.truncate(self.path, self.stored.intact_bytes if self.stored else 0)
             with self.path.open("rb") as file:
                 old_header = file.readline()
                 file.seek(-1 if old_header else 0, os.SEEK_END)
@@ -172,8 +173,8 @@ class ResultsFile:
             else:
                 if last_byte != b"\n":
                     self._write(b"\n")
-                if json.loads(old_header) != json.loads(header):
-                    self._replace_header(header)
+                if lines or json.loads(old_header) != json.loads(header):
+                    self._rewrite(header, lines)
         self._is_ready = True
 
     def _read(self) -> StoredRun | None:
@@ -191,7 +192,7 @@ class ResultsFile:
             file.flush()
             os.fsync(file.fileno())
 
-    def _replace_header(self, header: bytes) -> None:
+    def _rewrite(self, header: bytes, lines: dict[int, bytes]) -> None:
         """Through a copy, so that a kill or a full disk leaves the old file whole."""
         draft = self._beside("new")
         try:
@@ -199,7 +200,9 @@ class ResultsFile:
                 shutil.copymode(self.path, draft)
                 old.readline()
                 new.write(header)
-                shutil.copyfileobj(old, new)
+                for line in old:
+                    is_result = lines and line.strip()
+                    new.write(lines.get(json.loads(line)["index"], line) if is_result else line)
                 new.flush()
                 os.fsync(new.fileno())
             os.replace(draft, self._real_path)

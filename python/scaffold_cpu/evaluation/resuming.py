@@ -1,27 +1,90 @@
-"""Whether new results may join those in a file."""
+"""Whether new results may join those in a file, and bringing its verdicts up to date."""
 
 import logging
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from scaffold_cpu.records import FileError
-from scaffold_cpu.scaffolding import ModelWorker, Setup
+from scaffold_cpu.records import FileError, plain
+from scaffold_cpu.scaffolding import (
+    GenerationTask,
+    MajorityVoteController,
+    ModelWorker,
+    NativeGenerationController,
+)
+from scaffold_cpu.text import Split
 
 from .figures import POOLED
+from .grader import Grader
 from .problems import Problem
-from .records import Run, differences
+from .records import Result, Run, differences
 from .runner import Experiment, length_of
 
 _log = logging.getLogger(__name__)
 
+_THE_MODEL = ("weights", "tokenizer", "chat_template", "end_tokens")
 
-def resumed(path: Path, stored: Run, wanted: Run, problems: Sequence[Problem], setup: Setup) -> Run:
-    """The `wanted` run with the results that its file holds, or a refusal. No model is loaded."""
+
+def resumed(
+    path: Path, stored: Run, wanted: Run, problems: Sequence[Problem], experiment: Experiment
+) -> Run:
+    """The `wanted` run with its file's results, graded anew, or a refusal. No model is loaded."""
     _check_same_run(path, stored, wanted, problems)
-    _check_same_engine(path, stored.engine, engine := setup.identity())
-    return replace(wanted, results=stored.results, engine=engine | stored.engine)
+    _check_same_engine(path, stored.engine, engine := experiment.setup.identity())
+    grader, is_plain_vote = experiment.grader, stored.settings.get("strategy") == "vote"
+    results = []
+    for result in stored.results:
+        problem = problems[result.index]
+        is_edited = result.graded_with not in (None, grader.digest(problem))
+        has_votes = any(sample.group is not None for sample in result.samples)
+        if is_edited and (result.trials or has_votes and not is_plain_vote):
+            raise _refusal(path, f"another row {result.index + 1}, or math-verify came or went")
+        # Our rules may have improved, but a user's grader has not, and it may be slow.
+        is_current = stored.settings.get("grader_source") and result.graded_with and not is_edited
+        if is_edited and has_votes:
+            result = _voted_again(result, problem, grader)
+        results.append(result if is_current else _regraded(result, problem, grader))
+    if count := sum(a.correct != b.correct for a, b in zip(results, stored.results, strict=True)):
+        _log.warning("%s: its results were graded anew, and %d verdicts changed", path, count)
+    return replace(wanted, results=results, engine=engine | stored.engine)
+
+
+def _regraded(old: Result, problem: Problem, grader: Grader) -> Result:
+    """`old` itself, unless a verdict has changed, or what it was graded with."""
+    grade = cache(partial(grader.grade, problem))
+
+    def graded(it: Any, is_unfinished: bool) -> Any:
+        answer, correct = grade(Split(it.text, it.thinking, is_unfinished))
+        return it if correct == it.correct else replace(it, answer=answer, correct=correct)
+
+    samples = [graded(each, each.ended_in_thinking) for each in old.samples]
+    result: Result = graded(replace(old, samples=samples), 0 < len(old.text) == old.thinking)
+    if result == old and old.graded_with in (None, grader.digest(problem)):
+        return old
+    return replace(result, expected=problem.answer, graded_with=grader.digest(problem))
+
+
+def _voted_again(result: Result, problem: Problem, grader: Grader) -> Result:
+    tasks = [
+        GenerationTask(
+            input_str=problem.asked,
+            output_str=each.text,
+            finish_reason="length" if each.truncated else "stop",
+            thinking_split=Split(each.text, each.thinking or 0, each.ended_in_thinking),
+        )
+        for each in result.samples
+    ]
+    hooks: dict[str, Any] = {"extract_answer": grader.extractor, "same_answer": grader.same_answer}
+    vote = MajorityVoteController(NativeGenerationController(), **hooks)
+    index, answer = vote.majority_vote([[task] for task in tasks])
+    groups = [vote.ballots.get(id(task), (None, None))[1] for task in tasks]
+    samples = [replace(s, group=group) for s, group in zip(result.samples, groups, strict=True)]
+    votes = plain(tasks[index].customized_result_fields) | {"answer": answer}
+    result = replace(result, samples=samples, metadata=result.metadata | votes)
+    chosen = ("text", "thinking", "truncated", "answer", "correct")
+    return replace(result, **{name: getattr(samples[index], name) for name in chosen})
 
 
 def _check_same_run(path: Path, stored: Run, wanted: Run, problems: Sequence[Problem]) -> None:
@@ -36,6 +99,10 @@ def _check_same_run(path: Path, stored: Run, wanted: Run, problems: Sequence[Pro
         problem = problems[result.index] if 0 <= result.index < len(problems) else None
         if problem and result.fingerprint == problem.fingerprint:
             continue
+        # An earlier release may have read the same cell as another reference.
+        is_older = result.graded_with is None and problem and not problem.shown
+        if problem and is_older and result.question == problem.question:
+            continue
         is_version_1 = result.released_fingerprint is None
         if not (problem and is_version_1 and result.fingerprint == problem.released_fingerprint):
             raise _refusal(path, f"other problems (number {result.index + 1} differs)")
@@ -43,7 +110,7 @@ def _check_same_run(path: Path, stored: Run, wanted: Run, problems: Sequence[Pro
     if read_otherwise:
         _log.warning(
             "%s: %d of its results are from a release that read less of the problem, or another "
-            "reference; they stay as they are, so choose another --output to run them again",
+            "reference; their texts stay, so choose another --output to run them again",
             path,
             read_otherwise,
         )
@@ -53,7 +120,7 @@ def _check_same_engine(path: Path, stored: dict[str, Any], now: dict[str, Any]) 
     """Other weights are another model. Another build or CPU only rounds differently."""
     known = stored.keys() & now.keys()
     changes = {name: pair for name, pair in differences(stored, now).items() if name in known}
-    if other_model := [name for name in ("weights", "tokenizer") if name in changes]:
+    if other_model := [name for name in _THE_MODEL if name in changes]:
         raise _refusal(path, f"a model of this name whose {' and '.join(other_model)} differed")
     if "reward_weights" in changes:
         raise _refusal(path, "a reward model of this name whose weights differed")

@@ -5,11 +5,10 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from queue import Empty, SimpleQueue
 from typing import Any
 
-from scaffold_cpu.answers import Verdict
 from scaffold_cpu.llm import WAIT_SLICE_SECONDS
 from scaffold_cpu.records import plain
 from scaffold_cpu.scaffolding import (
@@ -26,7 +25,7 @@ from scaffold_cpu.scaffolding import (
 )
 from scaffold_cpu.text import Split
 
-from .grader import Grader
+from .grader import Grader, Verdict
 from .problems import Problem
 from .prompts import PromptFormat
 from .records import Result, Sample, Trial
@@ -45,11 +44,11 @@ class Experiment:
     """That of the largest count. Unless its pool serves the others, theirs follow in order."""
 
     def settings(self) -> dict[str, Any]:
-        own = {"seed": self.seed, **self.prompt_format.settings(), **self.grader.settings()}
+        own = {"seed": self.seed, **self.prompt_format.settings(), **self.grader.settings}
         return dict(plain(self.setup.settings() | own))
 
     def prompt(self, problem: Problem, tokenizer: Any) -> str | list[int]:
-        return self.setup.prompt(tokenizer, self.prompt_format.render(problem), problem.question)
+        return self.setup.prompt(tokenizer, self.prompt_format.render(problem), problem.asked)
 
 
 @dataclass(frozen=True)
@@ -136,12 +135,7 @@ def _attempt(
     request = llm.submit(prompt, seed=derive_seed(experiment.seed, [problem.seed_key])).result()
     output, trace = answer_in(request), request.trace.to_dict()
 
-    @cache  # A user's grader may be slow.
-    def grade(split: Split) -> Verdict:
-        if split.unfinished:
-            return Verdict("", False)
-        return experiment.grader.grade(problem.row, problem.answer, split.reply, problem.question)
-
+    grade = cache(partial(experiment.grader.grade, problem))  # A user's grader may be slow.
     answer, correct = grade(split := split_output(output))
     discarded = total_in(trace, "discarded_tokens")
     return Result(
@@ -167,6 +161,7 @@ def _attempt(
         metadata=trace.get("metadata") or {},
         samples=[_graded(sample, grade) for sample in samples_in(trace)],
         trace=trace,
+        graded_with=experiment.grader.digest(problem),
     )
 
 

@@ -1,13 +1,16 @@
-"""The rows of JSONL, JSON and CSV files."""
+"""The rows of JSONL, JSON, CSV and Parquet files."""
 
 import csv
+import gzip
 import io
 import json
 import logging
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from decimal import Decimal
+from importlib import import_module
 from itertools import zip_longest
 from pathlib import Path
 from string import ascii_uppercase
@@ -22,6 +25,8 @@ from .columns import column_name
 _log = logging.getLogger(__name__)
 
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
+# What other code pages look like as Windows-1252.
+_ANOTHER_SCRIPT = re.compile("[À-ÖØ-öø-ÿ]{2}")
 # Files that were joined with `cat` have byte order marks between their values.
 _VALUE_START = re.compile(r"[^\s\ufeff,]")
 _JSON_START = re.compile(r'\s*(\{|\[\s*([\[\]{"\d]|$))')
@@ -38,19 +43,22 @@ class Row(NamedTuple):
     cells: Sequence[tuple[str, Any]]
 
 
-def read_rows(path: Path, is_header: IsHeader) -> tuple[list[Row], str | None]:
+def read_rows(
+    path: Path, is_header: IsHeader, encoding: str | None
+) -> tuple[list[Row], str | None]:
     """The rows that are not blank, and a CSV's delimiter. Content decides before the suffix."""
     with opening(path):
         data = path.read_bytes()
-    # The check for garbled text is switched off, since formulas would fail it.
-    match = from_bytes(data, 1, 0, cp_isolation=_ENCODINGS, preemptive_behaviour=False).best()
-    if match is None or "\0" in str(match):
-        raise FileError(path, "not a text file; save it as JSONL, JSON or CSV in UTF-8")
-    if match.encoding == "cp1252":
-        _log.warning("%s: not UTF-8, so the file is read as Windows-1252", path)
-    text = re.sub(
-        r"\r+\n?", lambda ends: "\n" if "\n" in ends[0] else "\n" * len(ends[0]), str(match)
-    )
+    try:
+        data = gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data
+        if data.startswith(b"PAR1"):
+            if encoding:
+                raise FileError(path, "Parquet is always UTF-8, so --encoding cannot apply")
+            return rows_of_dicts(path, _parquet(path, data)), None
+    except (OSError, EOFError, zlib.error) as error:
+        raise FileError(path, f"it is damaged or incomplete ({error})") from error
+    text = _decoded(path, data, encoding)
+    text = re.sub(r"\r+\n?", lambda ends: "\n" if "\n" in ends[0] else "\n" * len(ends[0]), text)
     if _JSON_START.match(text) or path.suffix.lower() in (".json", ".jsonl"):
         return list(_json_rows(path, text, is_header)), None
     # The limit is the whole process's, so it is only ever raised.
@@ -67,6 +75,44 @@ def read_rows(path: Path, is_header: IsHeader) -> tuple[list[Row], str | None]:
             if mark in line and is_header(map(column_name, line.split(mark))):
                 return _under_header(path, _records(path, lines, start, mark)), mark
     return _under_header(path, _records(path, lines, 0, ","), is_header), ","
+
+
+def rows_of_dicts(source: Path | str, dicts: Iterable[Mapping[str, Any]]) -> list[Row]:
+    rows = []
+    for item, row in enumerate(dicts, 1):
+        if not isinstance(row, Mapping):
+            raise FileError(source, f"expected a dict, not {row!r:.40}", item=item)
+        # A DataFrame gives NumPy's arrays and scalars.
+        cells = [(name, v.tolist() if hasattr(v, "tolist") else v) for name, v in row.items()]
+        rows.append(Row(0, item, cells))
+    return rows
+
+
+def _parquet(path: Path, data: bytes) -> Any:
+    try:
+        parquet = import_module("pyarrow.parquet")
+        return parquet.ParquetFile(io.BytesIO(data)).read().to_pylist()
+    except ImportError:
+        raise FileError(path, 'Parquet needs the eval extra: pip install ".[eval]"') from None
+    except ValueError as error:
+        raise OSError(error) from error
+
+
+def _decoded(path: Path, data: bytes, encoding: str | None) -> str:
+    if encoding:
+        try:
+            return data.decode(encoding).removeprefix("\ufeff")
+        except (LookupError, UnicodeError) as error:
+            raise FileError(path, f"cannot read it with --encoding {encoding}: {error}") from None
+    # The check for garbled text is switched off, since formulas would fail it.
+    match = from_bytes(data, 1, 0, cp_isolation=_ENCODINGS, preemptive_behaviour=False).best()
+    is_guess = match is not None and match.encoding == "cp1252"
+    if match is None or "\0" in str(match) or is_guess and _ANOTHER_SCRIPT.search(str(match)):
+        fix = "save it as JSONL, JSON or CSV in UTF-8, or name its --encoding, such as cp1252"
+        raise FileError(path, f"not a text file in Unicode; {fix}")
+    if is_guess:
+        _log.warning("%s: not UTF-8, so it is read as Windows-1252; see --encoding", path)
+    return str(match)
 
 
 def _json_rows(path: Path, text: str, is_header: IsHeader) -> Iterator[Row]:

@@ -83,16 +83,20 @@ def _source(model: str | os.PathLike[str], revision: str | None) -> Path | HubNa
     return name
 
 
-def advised_sampling(model: str | os.PathLike[str], revision: str | None) -> dict[str, Any]:
-    """Fields of `SamplingParams`, from `generation_config.json`. No weights are fetched."""
+def generation_config(model: str | os.PathLike[str], revision: str | None) -> dict[str, Any]:
+    """No weights are fetched."""
     if is_gguf_on_hub(model):
         return {}
-    file = locate(model, revision, Needed.SETTINGS).path / GENERATION_CONFIG
-    config = read_json_object(file)
+    return read_json_object(locate(model, revision, Needed.SETTINGS).path / GENERATION_CONFIG)
+
+
+def advised_sampling(model: str | os.PathLike[str], revision: str | None) -> dict[str, Any]:
+    """Fields of `SamplingParams`."""
+    config = generation_config(model, revision)
     if config.get("do_sample") is False:
         return {}
     advice = {name: config[name] for name in _ADVICE_TYPES if config.get(name) is not None}
     for name, value in advice.items():
         if type(value) not in _ADVICE_TYPES[name]:
-            raise ModelLoadError(f"{file}: {name} cannot be {value!r}")
+            raise ModelLoadError(f"{model}/{GENERATION_CONFIG}: {name} cannot be {value!r}")
     return advice

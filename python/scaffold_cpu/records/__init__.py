@@ -11,6 +11,7 @@ from .guided_decoding import json_schema as json_schema
 from .guided_decoding import plain_form as plain_form
 from .guided_decoding import schema_text as schema_text
 from .json_data import plain as plain
+from .json_data import printable as printable
 from .json_schemas import lenient as lenient
 from .outputs import CompletionOutput as CompletionOutput
 from .outputs import EngineStats as EngineStats

@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator, Mapping, Sequence
 from typing import Any
 
 from scaffold_cpu import LLM, SamplingParams, Tokenizer
-from scaffold_cpu.answers import ballot_for
+from scaffold_cpu.answers import CallExtractor
 from scaffold_cpu.scaffolding import (
     STRATEGY_NAMES,
     Conversation,
@@ -90,7 +90,8 @@ class StrategyRunner:
         )
         llm, controller = self._own_llm, None
         if strategy.name in STRATEGY_NAMES:
-            strategy = strategy.varied(extract_answer=ballot_for(chat, conversation.question))
+            if chat.format.use.tools:
+                strategy = strategy.varied(extract_answer=CallExtractor(chat))
             llm, (controller, _) = self._llm, setup.build(strategy, self._worker)
         results = [
             llm.submit(

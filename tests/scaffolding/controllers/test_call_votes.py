@@ -2,7 +2,7 @@
 
 import pytest
 from scaffold_cpu import Tokenizer
-from scaffold_cpu.answers.votes import ballot_for
+from scaffold_cpu.answers.votes import CallExtractor
 from scaffold_cpu.scaffolding import (
     AssistantMessage,
     ChatTask,
@@ -37,7 +37,7 @@ def test_calls_in_text_agree_only_in_name_and_every_argument(tokenizer, kind):
         written("add", '{"a": 2, "b": 3}') + written("now", "{}"),
         written("now", "{}") + written("add", '{"b":3,"a":2.0}'),
     ]
-    hook = ballot_for(prepare_chat(tokenizer, HELLO, None, tools=[ADD, NOW]), "")
+    hook = CallExtractor(prepare_chat(tokenizer, HELLO, None, tools=[ADD, NOW]))
     vote = kind(NativeGenerationController(), 4, extract_answer=hook, same_answer=lambda *_: True)
 
     result = answer(vote, ScriptedWorker(replies))
@@ -48,7 +48,6 @@ def test_calls_in_text_agree_only_in_name_and_every_argument(tokenizer, kind):
         ('add({"a": 1, "b": 3})', 1),
         ("3", 1),
     ]
-    assert ballot_for(prepare_chat(tokenizer, HELLO, None), "") is None
 
 
 def test_a_vote_over_a_chat_counts_its_calls_and_keeps_the_winning_turn():

@@ -8,7 +8,7 @@ from scaffold_cpu.records import require_positive, require_share
 from ..runtime.branches import fork
 from ..runtime.controller import Controller
 from ..runtime.tracing.notes import note
-from .vote import Drawing, MajorityVoteController
+from .vote import Drawing, MajorityVoteController, top_two
 
 
 class AdaptiveVoteController(MajorityVoteController):
@@ -40,7 +40,8 @@ class AdaptiveVoteController(MajorityVoteController):
             wave = candidates[drawn : drawn + max(needed, self.min_wave)]
             yield fork(self.generation_controller, wave, kwargs=kwargs, first_branch=drawn)
             drawn += len(wave)
-            first, second = map(int, self._top_two([tasks[0] for tasks in candidates[:drawn]]))
+            groups = yield from self._counted([tasks[0] for tasks in candidates[:drawn]])
+            first, second = map(int, top_two(groups))
             note("a wave has ended", samples=drawn, chance=chance_of_leading(first, second))
         del candidates[drawn:]
         return [tasks[0] for tasks in candidates]

@@ -1,12 +1,10 @@
 """DeepConf (Fu et al., 2025, "Deep Think with Confidence"), in its online form."""
 
 import heapq
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from scaffold_cpu.answers import AnswerGroup, tally
 from scaffold_cpu.records import require_positive, require_share
 
 from ..runtime.branches import fork
@@ -58,7 +56,9 @@ class DeepConfController(MajorityVoteController):
         bar = float(np.quantile([self._confidence(s) for s in samples[:warmup]], 1 - self.keep))
         note("the warm-up has set the bar", bar=bar)
         voters = self._above(bar, samples[:warmup])
-        if not self._agree(voters):
+        weights = [group.votes for group in (yield from self._counted(voters))]
+        # One sample always agrees with itself.
+        if len(voters) < 2 or not weights or weights[0] < self.consensus * sum(weights):
             yield from self._run(samples[warmup:], kwargs, first_branch=warmup, bar=bar)
             voters += self._above(bar, samples[warmup:])
         voted = set(map(id, voters))
@@ -87,14 +87,8 @@ class DeepConfController(MajorityVoteController):
     def _above(self, bar: float, samples: list[StreamGenerationTask]) -> list[StreamGenerationTask]:
         return [sample for sample in samples if self._confidence(sample) >= bar]
 
-    def _agree(self, voters: Sequence[GenerationTask]) -> bool:
-        weights = [group.votes for group in self._tally(voters)]
-        # One sample always agrees with itself.
-        return len(voters) > 1 and bool(weights) and weights[0] >= self.consensus * sum(weights)
-
-    def _tally(self, samples: Sequence[GenerationTask]) -> list[AnswerGroup]:
-        weights = [self._confidence(sample) for sample in samples]
-        return tally(map(self._answer_of, samples), self.same_answer, weights)
+    def _weight(self, sample: GenerationTask) -> float:
+        return self._confidence(sample)
 
     def _confidence(self, sample: GenerationTask) -> float:
         """The lowest mean confidence of `window` tokens in a row."""

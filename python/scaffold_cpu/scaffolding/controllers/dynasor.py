@@ -22,6 +22,7 @@ from ..tasks.task import (
     split_output,
 )
 from .native import as_streams, cancel_streams, require_started
+from .vote import compared
 
 _PROBE = "So the final answer is \\boxed{"
 _PROBE_TOKENS = 20
@@ -91,6 +92,7 @@ class DynasorController(Controller):
                 probe.output_str = ""
             boxed = _boxed_answer(probe.output_str or "")
             probes.append(boxed and extract_answer(f"\\boxed{{{boxed}}}"))
+            yield from compared(probes[-self.certainty_threshold :], self.same_answer)
             if self._settled(probes):
                 note("the answer has settled", answer=probes[-1])
                 yield from cancel_streams([chain])

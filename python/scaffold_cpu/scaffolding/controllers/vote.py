@@ -3,6 +3,7 @@
 import copy
 import warnings
 from collections.abc import Generator, Sequence
+from functools import partial
 from typing import Any, ClassVar
 
 from scaffold_cpu.answers import (
@@ -12,6 +13,7 @@ from scaffold_cpu.answers import (
     Extractor,
     SameAnswer,
     ballot,
+    may_be_slow,
     same_value,
     short_labels,
     tally,
@@ -19,7 +21,7 @@ from scaffold_cpu.answers import (
 from scaffold_cpu.records import require_above_zero, require_positive
 
 from ..runtime.branches import fork
-from ..runtime.controller import Controller, Step, Steps
+from ..runtime.controller import Controller, InThread, Step, Steps
 from ..runtime.tracing.notes import mark_samples
 from ..runtime.tracing.recorder import Ballot
 from ..tasks.prompts import question_of
@@ -36,6 +38,7 @@ from .native import as_streams, cancel_streams, require_started
 from .native_reward import SCORE_TEMPERATURE, scored, weights_of
 
 Drawing = Generator[Step, None, Sequence[GenerationTask]]
+Counting = Generator[Step, None, list[AnswerGroup]]
 # Samples are compared this often. A shorter step cancels sooner and wakes the loop more.
 _STEP_TOKENS = 8
 
@@ -47,7 +50,8 @@ class MajorityVoteController(Controller):
     A chat's reply that calls tools votes for those calls, with all of their arguments.
     The result's metadata has `answer`, `votes` as (answer, votes) pairs, and how many of
     the `samples` were `counted`. Samples that end inside their thinking abstain, and
-    `cut_off_thinking` is their number, if there are any.
+    `cut_off_thinking` is their number, if there are any. So do the `cut_off` ones, which reached
+    the token limit before an answer, unless `none_finished`.
     """
 
     _inner: ClassVar[tuple[str, ...]] = ("generation_controller",)
@@ -67,7 +71,9 @@ class MajorityVoteController(Controller):
         self.default_sample_num = default_sample_num
         self.extract_answer = extract_answer
         self.same_answer = same_answer
-        self._ballots: dict[int, Ballot] = {}
+        self.ballots: dict[int, Ballot] = {}
+        """By a sample's `id`, after `majority_vote`."""
+        self._found: dict[str, str | None] = {}
 
     def process(
         self,
@@ -80,19 +86,21 @@ class MajorityVoteController(Controller):
         sample_num = self.default_sample_num if sample_num is None else sample_num
         require_positive(sample_num=sample_num)
         candidates = [copy.deepcopy(list(tasks)) for _ in range(sample_num)]
-        self._ballots = {}
+        self.ballots, self._found = {}, {}
         drawn = yield from self._sample(candidates, kwargs | (generation_kwargs or {}))
 
-        warn_if_copies([tasks[0] for tasks in candidates])
+        warn_if_copies(voters := [tasks[0] for tasks in candidates])
+        if type(self).majority_vote is MajorityVoteController.majority_vote:
+            yield from compared(self._answers_of(voters), self.same_answer)
         index, answer = self.majority_vote(candidates, **majority_vote_kwargs or {})
         for task, winner in zip(tasks, candidates[index], strict=True):
             adopt_output(task, winner)
-        ballots = [self._ballots.get(id(sample)) for sample in drawn]
+        ballots = [self.ballots.get(id(sample)) for sample in drawn]
         mark_samples(self, tasks[0], candidates[index][0], drawn, ballots)
         tasks[0].customized_result_fields.update(
             answer=answer, samples=sample_num, counted=len(candidates)
         )
-        if cut_off := sum(split_output(sample).unfinished for sample, *_ in candidates):
+        if cut_off := sum(split_output(sample).unfinished for sample in voters):
             tasks[0].customized_result_fields["cut_off_thinking"] = cut_off
             if cut_off == len(candidates):
                 warnings.warn(
@@ -107,14 +115,20 @@ class MajorityVoteController(Controller):
         """(index of the winning sample, its answer), which is None if every sample abstains."""
         samples = [tasks[0] for tasks in candidates_tasks]
         groups = self._tally(samples)
-        is_default = self.extract_answer is ballot
+        is_default = isinstance(self.extract_answer, Extractor) and not self.extract_answer.function
         labels = short_labels(groups) if is_default else [group.answer for group in groups]
         finished = (at for at, sample in enumerate(samples) if not split_output(sample).unfinished)
         index, answer = (groups[0].samples[0], labels[0]) if groups else (next(finished, 0), None)
         votes = [(label, group.votes) for label, group in zip(labels, groups, strict=True)]
-        samples[index].customized_result_fields["votes"] = votes
+        reported = samples[index].customized_result_fields
+        reported["votes"] = votes
+        cut = [s for s in samples if s.finish_reason == "length" and not split_output(s).unfinished]
+        if cut := [sample for sample in cut if self._answer_of(sample) is None]:
+            reported["cut_off"] = len(cut)
+            if groups and any(samples[index] is sample for sample in cut):
+                reported["none_finished"] = True
         for number, (label, group) in enumerate(zip(labels, groups, strict=True)):
-            self._ballots |= {id(samples[at]): (label, number) for at in group.samples}
+            self.ballots |= {id(samples[at]): (label, number) for at in group.samples}
         return index, answer
 
     def _sample(self, candidates: list[list[Any]], kwargs: dict[str, Any]) -> Drawing:
@@ -122,28 +136,53 @@ class MajorityVoteController(Controller):
         yield fork(self.generation_controller, candidates, kwargs=kwargs)
         return [tasks[0] for tasks in candidates]
 
+    def _weight(self, sample: GenerationTask) -> float:
+        return 1
+
     def _tally(self, samples: Sequence[GenerationTask]) -> list[AnswerGroup]:
-        return tally(map(self._answer_of, samples), self.same_answer)
+        weights = list(map(self._weight, samples))
+        return tally(self._answers_of(samples), self.same_answer, weights)
 
-    def _top_two(self, samples: Sequence[GenerationTask]) -> tuple[float, float]:
-        """The votes of the leader and of the runner-up."""
-        first, second, *_ = [group.votes for group in self._tally(samples)] + [0, 0]
-        return first, second
+    def _counted(self, samples: Sequence[GenerationTask]) -> Counting:
+        """`_tally`, with no other request kept waiting."""
+        yield from compared(self._answers_of(samples), self.same_answer)
+        return self._tally(samples)
 
-    def _answer_of(self, sample: GenerationTask) -> str | None:
+    def _answers_of(self, samples: Sequence[GenerationTask]) -> list[str | None]:
+        """Samples that were cut off before their answer vote only if no other does."""
+        answers = [self._answer_of(sample) for sample in samples]
+        if any(answer is not None for answer in answers):
+            return answers
+        return [self._answer_of(sample, as_it_stands=True) for sample in samples]
+
+    def _answer_of(self, sample: GenerationTask, *, as_it_stands: bool = False) -> str | None:
         if calls := calls_of(sample):
             return Calls.of(calls)
+        is_cut_off, extract = sample.finish_reason == "length", self.extract_answer
         # Half of a JSON object has a last number too, but that is no answer.
-        if sample.finish_reason == "length" and has_guide(sample):
+        if is_cut_off and has_guide(sample):
             return None
         if sample.output_str is None:
             raise ValueError("a sample has no output_str to vote with; is skip_detokenizer set?")
         reply = split_output(sample).reply
-        if not reply.strip():
-            return None
-        if isinstance(self.extract_answer, Extractor):
-            return self.extract_answer(reply, question_of(sample))
-        return self.extract_answer(reply)
+        if isinstance(extract, Extractor):
+            reply = extract.before_the_cut(reply) if is_cut_off and not as_it_stands else reply
+            extract = partial(extract, question=question_of(sample))
+        if reply not in self._found:
+            self._found[reply] = extract(reply) if reply.strip() else None
+        return self._found[reply]
+
+
+def compared(answers: Sequence[str | None], same_answer: SameAnswer) -> Steps:
+    """Have formulas compared in a thread. Their verdicts are remembered."""
+    if may_be_slow(answers, same_answer):
+        yield InThread(partial(tally, answers, same_answer))
+
+
+def top_two(groups: Sequence[AnswerGroup]) -> tuple[float, float]:
+    """The votes of the leader and of the runner-up."""
+    first, second, *_ = [group.votes for group in groups] + [0, 0]
+    return first, second
 
 
 def warn_if_copies(samples: Sequence[GenerationTask]) -> None:
@@ -170,7 +209,8 @@ class EarlyVoteController(MajorityVoteController):
             # The lead changes only when a sample ends, and comparing answers can be slow.
             if len(finished) + len(running) < len(samples):
                 finished = [sample for sample in samples if not is_open_stream(sample)]
-                first, second = self._top_two(finished)
+                voters = [sample for sample in finished if self._answer_of(sample) is not None]
+                first, second = top_two((yield from self._counted(voters)))
                 if first - second > len(running):
                     yield from cancel_streams(running)
                     break
@@ -205,7 +245,7 @@ class WeightedVoteController(MajorityVoteController):
 
     def _sample(self, candidates: list[list[Any]], kwargs: dict[str, Any]) -> Drawing:
         samples = yield from super()._sample(candidates, kwargs)
-        groups = super()._tally(samples)
+        groups = yield from self._counted(samples)
         if len(groups) < 2:
             return samples
         scores = yield from scored(self.scorer, samples)
@@ -217,6 +257,5 @@ class WeightedVoteController(MajorityVoteController):
             samples[index].customized_result_fields["scores"] = scores
         return samples
 
-    def _tally(self, samples: Sequence[GenerationTask]) -> list[AnswerGroup]:
-        weights = [getattr(sample, "vote_weight", 1) for sample in samples]
-        return tally(map(self._answer_of, samples), self.same_answer, weights)
+    def _weight(self, sample: GenerationTask) -> float:
+        return getattr(sample, "vote_weight", 1)

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from scaffold_cpu import RequestError, SamplingParams, Tokenizer
 from scaffold_cpu.engine import EngineOptions, ModelName, brief_identity
-from scaffold_cpu.hub import absolute_name, advised_sampling
+from scaffold_cpu.hub import absolute_name, advised_sampling, generation_config
 from scaffold_cpu.text import may_think, thinking_variables
 
 from ..runtime.branches import check_seed
@@ -21,7 +21,7 @@ from ..tasks.settings import TOKEN_LIMITS
 from ..workers.cpu import CpuWorker
 from ..workers.model import ModelWorker
 from .built_in import RewardModel
-from .strategy import Strategy, built_in_strategy
+from .strategy import Strategy, built_in_strategy, source_digest
 
 DEFAULT_MAX_TOKENS = 512
 # A thinking model gets this many for its thinking, and as many again for its reply.
@@ -199,9 +199,18 @@ class Setup:
         }
 
     def identity(self) -> dict[str, Any]:
-        """As much of its worker's as needs no loading, and the reward model's weights."""
+        """What of the models' files decides the answers. Nothing is loaded for it."""
         scorer = self.reward_model and brief_identity(self.reward_model.options)["weights"]
-        return brief_identity(self.engine) | ({"reward_weights": scorer} if scorer else {})
+        tokenizer = self.engine.load_tokenizer()
+        config = generation_config(self.engine.model, self.engine.revision)
+        ends = [tokenizer.eos_token_id, config.get("eos_token_id"), config.get("suppress_tokens")]
+        template = self.prompts != "raw" and [tokenizer.chat_template, tokenizer.bos_token_id]
+        return {
+            **brief_identity(self.engine),
+            "chat_template": source_digest(ascii(template).encode()),
+            "end_tokens": source_digest(ascii(ends).encode()),
+            **({"reward_weights": scorer} if scorer else {}),
+        }
 
     def _template_options(self, date: str | None) -> dict[str, Any]:
         options = thinking_variables(None if self.think else "none")

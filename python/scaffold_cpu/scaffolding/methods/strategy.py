@@ -18,6 +18,7 @@ from scaffold_cpu.records import require_positive
 from ..controllers.native import NativeGenerationController
 from ..controllers.native_reward import NativeRewardController
 from ..controllers.reward import ConfidenceController
+from ..controllers.vote import MajorityVoteController
 from ..runtime.branches import StrategySeed, check_seed, set_default_seed
 from ..runtime.controller import Controller
 from ..runtime.worker import Worker
@@ -140,6 +141,13 @@ class Strategy:
         if self._reward_model:
             own["reward_model"] = absolute_name(self._reward_model.name)
         return own | {"samples": self.samples} | self._default_sampling(advice) | self._sampling
+
+    @property
+    def counts_votes(self) -> bool:
+        if self._method is None:
+            return self._takes("extract_answer")
+        made = self._method.make(Ingredients(self.samples or 1, self._method_options()))
+        return isinstance(made, MajorityVoteController)
 
     def shutdown(self) -> None:
         """Stop the reward model, if one was loaded. May be called more than once."""

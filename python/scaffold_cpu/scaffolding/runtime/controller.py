@@ -96,6 +96,14 @@ class ParallelProcess:
             raise ValueError("branch_paths needs one path for each branch")
 
 
+class InThread(ParallelProcess):
+    """Work that would hold up other requests' controllers. To any other runtime it is empty."""
+
+    def __init__(self, work: Callable[[], object]) -> None:
+        self._set((), None)
+        self.work = work
+
+
 def resume(steps: Any, error: Exception | None) -> Any:
     """Advance an iterator of steps, raising the last step's `error` inside it if there is one."""
     if error is None:

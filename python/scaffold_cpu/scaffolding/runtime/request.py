@@ -8,7 +8,7 @@ from typing import Any
 
 from ..tasks.task import ScaffoldingOutput, Task, TaskStatus, is_open_stream
 from .branches import ExecutionScope, RequestSeeds, current_scope
-from .controller import ParallelProcess, Step, resume
+from .controller import InThread, ParallelProcess, Step, resume
 from .tracing.recorder import Recorder
 from .worker import TaskError, Worker
 
@@ -60,7 +60,9 @@ class RequestRunner:
                     await worker.on_scope_end(scope.scope_id)
 
     async def _run_step(self, step: Step, scope: ExecutionScope) -> None:
-        if isinstance(step, ParallelProcess):
+        if isinstance(step, InThread):
+            await asyncio.to_thread(step.work)
+        elif isinstance(step, ParallelProcess):
             paths = step.branch_paths or [(index,) for index in range(len(step.sub_gens))]
             branches = zip(step.sub_gens, paths, strict=True)
             await _all(self._run_branch(steps, scope.child(*path)) for steps, path in branches)

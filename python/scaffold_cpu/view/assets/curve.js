@@ -3,20 +3,23 @@
 const CURVE_AXES = {
   samples: { label: "Samples", title: "samples" },
   tokens_per_problem: { label: "Tokens", title: "generated tokens per problem" },
+  computed_per_problem: { label: "Tokens", title: "computed tokens per problem" },
 };
 
 function showCurve(panel, runs) {
   const points = runs.flatMap((run) => run.curve);
   const countsKnown = points.every((point) => point.samples != null);
   const countsDiffer = new Set(points.map((point) => point.samples)).size > 1;
-  let axis = countsKnown && countsDiffer ? "samples" : "tokens_per_problem";
+  // As in a plot: generated tokens alone would hide a scorer's work, but older files hold no others.
+  const tokens = points.every((point) => point.computed_per_problem != null) ? "computed_per_problem" : "tokens_per_problem";
+  let axis = countsKnown && countsDiffer ? "samples" : tokens;
   const plot = html("div.plot");
   const redraw = drawToFit(plot, (width) => curvePlot(runs, axis, width));
   const choose = (value) => {
     axis = value;
     redraw();
   };
-  const labels = Object.fromEntries(Object.entries(CURVE_AXES).map(([name, { label }]) => [name, label]));
+  const labels = Object.fromEntries(["samples", tokens].map((name) => [name, CURVE_AXES[name].label]));
   replace(
     panel,
     html("div.heading", {}, html("h2", {}, "Accuracy against compute"), countsKnown && switcher("switch", labels, axis, choose)),
@@ -82,7 +85,7 @@ function series(run, x, y) {
     passPoints(run).map((point) => dot("hollow", point, point.pass_at_k, `pass@${point.samples ?? "k"} ${percent(point.pass_at_k)}`)),
     run.curve.map((point) => {
       const count = point.samples == null ? "" : ` with ${counted(point.samples, "sample")}`;
-      return dot("point", point, point.accuracy, `${percent(point.accuracy)}${count}, ${whole(point.tokens_per_problem)} tokens a problem`);
+      return dot("point", point, point.accuracy, `${percent(point.accuracy)}${count}, ${whole(point.tokens_per_problem)} generated tokens a problem`);
     }),
   ];
 }
