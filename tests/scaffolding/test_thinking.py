@@ -13,12 +13,15 @@ from scaffold_cpu.scaffolding import (
     DynasorController,
     GenerationTask,
     NativeGenerationController,
+    ScaffoldingLlm,
     ScaffoldingOutput,
+    Strategy,
     StreamGenerationTask,
 )
 from scaffold_cpu.scaffolding.methods.strategy import STRATEGY_NAMES
 from scaffolding.scripted import Characters, Following, ScriptedWorker, answer, run
 from support.checkpoints import write_json
+from support.replying import write_replying_model
 from support.thinking import MUSINGS, REPLY, write_thinking_model
 
 
@@ -83,6 +86,24 @@ def test_a_sample_ends_at_the_answer_line_of_its_reply(thinker):
         output = run(worker, GenerationTask(input_str="<think>")).create_scaffolding_output()
 
     assert (output.reply, output.finish_reason) == ("".join(REPLY[:2]), "stop")
+
+
+@pytest.mark.parametrize("name", ["beam", "particles", "mcts"])
+def test_a_search_ends_at_a_line_that_spans_its_steps(tmp_path, name):
+    model = write_replying_model(tmp_path, ["x =", " f(4", ")\nmore", " text"])
+    strategy = Strategy(name, samples=2, options={"max_step_tokens": 1})
+    with (
+        CpuWorker(model, sampling_params={"stop_line": r"^x = f\(4\)$"}) as worker,
+        ScaffoldingLlm(*strategy.build(worker)) as llm,
+    ):
+        output = llm.generate("\n").outputs[0]
+
+    assert (output.text, output.finish_reason) == ("x = f(4)", "stop")
+
+
+def test_a_tasks_flag_may_be_0(tiny_llm):
+    task = GenerationTask(input_str="a", max_tokens=1, ignore_eos=0, return_context_logits=0)
+    assert run(CpuWorker(tiny_llm), task).context_logits is None
 
 
 @pytest.mark.parametrize("pattern", ["(", 7])

@@ -106,3 +106,22 @@ def test_under_another_controller_every_generation_from_the_prompt_is_a_sample()
 
     assert rows == [([0, 0], "1"), ([0, 1], "1"), ([1, 0], "2"), ([1, 1], "2")]
     assert winner == "so 2"
+
+
+def test_a_subclass_that_goes_its_own_way_still_has_the_right_winner():
+    class Twice(MajorityVoteController):
+        def generate(self, prompt, **kwargs):
+            first, second = (GenerationTask.create_from_prompt(prompt) for _ in range(2))
+            yield from self.process([first])
+            yield from self.process([second])
+            return first.create_scaffolding_output()
+
+    class Copying(BestOfNController):
+        def select_best(self, tasks, *_, **__):
+            return copy.deepcopy(tasks[1]), 1
+
+    sample = NativeGenerationController({"temperature": 1})
+    twice = answer(Twice(sample, 2), ScriptedWorker("1234")).trace.to_dict()
+    copying = answer(Copying(sample, ScriptedScorer(len), 2), ScriptedWorker("12")).trace.to_dict()
+
+    assert (twice["chosen"], len(twice["samples"]), copying["chosen"]) == (0, 4, 1)

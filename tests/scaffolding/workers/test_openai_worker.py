@@ -282,9 +282,15 @@ def test_our_own_server_takes_a_replays_requests_and_hints(tiny_dir, tiny_llm):
     assert count.token_count == run(CpuWorker(tiny_llm), TokenizeTask(content="abc")).token_count
 
 
-def test_a_method_needs_no_local_engine(tiny_dir, tiny_llm):
+def test_a_method_that_needs_a_tokenizer_says_so(remote):
+    with pytest.raises(ValueError, match="beam needs .* tokenizer"):
+        Strategy("beam").build(remote)
+
+
+@pytest.mark.parametrize("name", ["vote", "best-of-n"])
+def test_a_method_needs_no_local_engine(tiny_dir, tiny_llm, name):
     def vote(worker):
-        strategy = Strategy("vote", samples=3, sampling_params={"seed": 1})
+        strategy = Strategy(name, samples=3, sampling_params={"seed": 1})
         with ScaffoldingLlm(*strategy.build(worker)) as runner:
             trace = runner.generate("Once").trace.to_dict()
         return sorted(task["output"] for task in trace["tasks"])

@@ -2,10 +2,11 @@
 
 import copy
 import os
+import re
 from collections.abc import Generator, Mapping, Sequence
 from typing import Any
 
-from scaffold_cpu import Tokenizer
+from scaffold_cpu import RequestError, Tokenizer
 from scaffold_cpu.records import require_positive, stop_strings
 from scaffold_cpu.text import split_thinking, without_special_tokens
 
@@ -84,6 +85,12 @@ class Tree:
         self._settings = sampling_settings(task)
         self._max_tokens: int = self._settings.get("max_tokens", _DEFAULT_MAX_TOKENS)
         self._stops: list[str] = list(stop_strings(self._settings.get("stop")))
+        # A step may begin in the middle of a line, so only the tree can match whole ones.
+        try:
+            self._stop_line = re.compile(self._settings.get("stop_line") or "(?!)")
+        except (re.error, TypeError) as error:
+            raise RequestError(f"stop_line: {error}") from None
+        self._settings["stop_line"] = None
         self._steps_taken = 0
         self.root = GenerationTask(
             input_str=task.input_str,
@@ -131,6 +138,8 @@ class Tree:
         # The caller's stop strings are looked for again, because one may span two steps.
         reply = split_thinking(text, node.began_thinking).reply
         found = [reply.index(stop) for stop in self._stops if stop in reply]
+        lines = re.finditer("(?m)^.*(?=\n)", reply)
+        found += [line.end() for line in lines if self._stop_line.search(line[0])]
         cut = len(text) - len(reply) + min(found) if found else None
         node.output_str = text[:cut]
         is_full = step.finish_reason == "length" and len(step.output_tokens) != step.max_tokens

@@ -41,7 +41,7 @@ class Ingredients:
     samples: int
     options: Mapping[str, Any]
     sampling: Mapping[str, Any] = field(default_factory=dict)
-    # The worker's token limits.
+    # The worker's limits on a whole text.
     limits: Mapping[str, Any] = field(default_factory=dict)
     answer_hooks: Mapping[str, Any] = field(default_factory=dict)
     tokenizer: Any = None
@@ -59,6 +59,7 @@ class Method:
     default_samples: int = DEFAULT_SAMPLES
     samples_randomly: bool = True
     has_scorer: bool = False
+    needs_tokenizer: bool = False
 
 
 def _options_of(controller_cls: type, *supplied: str) -> dict[str, Any]:
@@ -111,7 +112,7 @@ def _search(controller_cls: Any, **sized: Callable[[int], int]) -> Method:
         return search
 
     options = dict.fromkeys(list(sized)[1:]) | _options_of(controller_cls, *sized)
-    return Method(make, options, has_scorer=True)
+    return Method(make, options, has_scorer=True, needs_tokenizer=True)
 
 
 BUILT_IN = {
@@ -122,7 +123,9 @@ BUILT_IN = {
     "weighted-vote": Method(_weighted_vote, _options_of(WeightedVoteController), has_scorer=True),
     "best-of-n": Method(_best_of_n, has_scorer=True),
     "deepconf": _vote(DeepConfController),
-    "dynasor": Method(_dynasor, _options_of(DynasorController), default_samples=1),
+    "dynasor": Method(
+        _dynasor, _options_of(DynasorController), default_samples=1, needs_tokenizer=True
+    ),
     "beam": _search(BeamSearchController, samples_per_step=int, beam_width=lambda n: n // 4 or 1),
     "particles": _search(ParticleFilterController, particles=int),
     "mcts": _search(TreeSearchController, rollouts=int),

@@ -39,6 +39,8 @@ DEFAULT_SAMPLING = {"temperature": 0.7, "top_p": 0.95}
 _RANDOMNESS = ("temperature", "top_k", "top_p", "min_p")
 # The generator scores by itself in either way. The first is the default.
 _SCORERS = ("confidence", "judge")
+# A worker's settings that are about a whole text, where a search sends it steps.
+_WHOLE_TEXT = (*TOKEN_LIMITS, "stop_line")
 # The keywords of a factory that no option may set.
 _SUPPLIED = ("sampling_params", "samples", "scorer", "extract_answer", "same_answer")
 
@@ -113,6 +115,9 @@ class Strategy:
         `advice` is how the model's makers say to sample. It comes before a built-in default.
         """
         judge = self._reward_model.worker() if self._reward_model else worker
+        needs_tokenizer = self._method and self._method.needs_tokenizer
+        if worker.tokenizer is None and (needs_tokenizer or self._options.get("scorer") == "judge"):
+            raise ValueError(f"the strategy {self.name} needs a worker that was given a tokenizer=")
         scorer: Controller = ConfidenceController()
         if self._reward_model or self._options.get("scorer") == "judge":
             scorer = scorer_for(judge, step_separator=self._step_separator())
@@ -228,11 +233,13 @@ class Strategy:
     ) -> Ingredients:
         # A command's stop strings are for the reply, even if they are only white space.
         stops = {"stop_in_thinking": False} if self._sampling.get("stop") else {}
+        is_by_confidence = self._takes("scorer") and isinstance(scorer, ConfidenceController)
+        scores = {"logprobs": 0} if is_by_confidence and not worker.sums_logprobs else {}
         return Ingredients(
             self.samples or 1,
             self._method_options(),
-            sampling=self._default_sampling(advice) | stops | self._seeded_sampling(),
-            limits=_given(**{name: getattr(worker.sampling_params, name) for name in TOKEN_LIMITS}),
+            sampling=self._default_sampling(advice) | stops | scores | self._seeded_sampling(),
+            limits=_given(**{name: getattr(worker.sampling_params, name) for name in _WHOLE_TEXT}),
             answer_hooks=self._hooks,
             tokenizer=worker.tokenizer,
             scorer=scorer,

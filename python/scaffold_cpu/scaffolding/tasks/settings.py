@@ -11,6 +11,7 @@ from .task import SETTING_FIELDS, GenerationTask, is_set
 
 SAMPLING_FIELDS = frozenset(field.name for field in fields(SamplingParams))
 TOKEN_LIMITS = ("max_tokens", "max_thinking_tokens")
+_FLAGS = ("ignore_eos", "return_context_logits")
 _SAME_NAME = sorted(SAMPLING_FIELDS & SETTING_FIELDS)
 
 
@@ -22,6 +23,8 @@ def sampling_settings(task: Any) -> dict[str, Any]:
         raise RequestError("best_of is not supported: use BestOfNController")
 
     settings = {name: getattr(task, name) for name in _SAME_NAME if is_set(task, name)}
+    # A task's fields are not typed as strictly as those of `SamplingParams`.
+    settings |= {name: False for name in _FLAGS if settings.get(name) == 0}
     if is_set(task, "num_logprobs"):
         settings["logprobs"] = task.num_logprobs
     if is_set(task, "echo"):

@@ -34,6 +34,8 @@ class ModelWorker(Worker, ABC):
     """None if the model is a server's, and no tokenizer was given."""
     head = "vocabulary"
     """As in `ModelInfo`."""
+    sums_logprobs = True
+    """Whether a task gets its `cumulative_logprob` without asking for logprobs."""
     end_strings: Sequence[str] = ()
     """These end any sample as an end token would, whatever stop strings its task has."""
 

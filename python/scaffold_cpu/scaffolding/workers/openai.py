@@ -50,6 +50,8 @@ class OpenaiWorker(ModelWorker):
     `tokenizer` is for the methods that need the model's.
     """
 
+    sums_logprobs = False
+
     def __init__(
         self,
         async_client: Any,

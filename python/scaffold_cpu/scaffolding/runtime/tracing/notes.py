@@ -99,7 +99,8 @@ def mark_samples(
         )
     # A controller that wraps this one, or a subclass's own `process`, may go on to sample more.
     if controller is recorder.controller and branch.parent is None and branch.depth == 1:
-        recorder.samples = marks
+        # If its `generate` runs `process` again, neither set of marks is the whole story.
+        recorder.samples = marks if recorder.samples is None else []
 
 
 @contextmanager

@@ -111,7 +111,7 @@ class Recorder:
         self.prompt, self.seed = prompt, seed
         self.controller: object = None
         """The request's own. `samples` are those that it has marked, if any."""
-        self.samples: list[SampleMark] = []
+        self.samples: list[SampleMark] | None = None
         self.request = Span(id=0, start=0.0)
         self.output: SampleMark | None = None
         self.metadata: Any = None

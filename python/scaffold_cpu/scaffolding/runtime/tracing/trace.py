@@ -78,13 +78,9 @@ def _written(recorder: Recorder) -> dict[str, Any]:
         tasks.append(_task(span, prompt, tree))
         relations.append(_relation(recorder, span, prompt) if not recorder.samples else None)
     output = recorder.output and recorder.output.split.text
-    if samples := recorder.samples:
-        chosen = next((each.span.id for each in samples if each.is_winner and each.span), None)
-    else:
-        samples, chosen = (
-            _guessed_samples(recorder, spans, relations),
-            _guessed_winner(output, tasks, tree),
-        )
+    samples = recorder.samples or _guessed_samples(recorder, spans, relations)
+    winner = next((each.span for each in recorder.samples or () if each.is_winner), None)
+    chosen = winner.id if winner else _guessed_winner(output, tasks, tree)
     request = {
         "seed": plain(recorder.seed),
         **_course(recorder.request),
