@@ -190,12 +190,12 @@ def test_speculation_options_reach_the_engine_and_leave_the_text_alone(cli, tiny
     assert "needs speculation" in ask("--draft-model", tiny_dir, "--no-speculation")[2]
 
 
-def test_an_open_question_gets_one_reply_and_no_tally(cli, says_42):
-    status, out, _ = cli("ask", "Why is the sky blue?", "--model", says_42)
+def test_an_open_question_gets_one_reply_and_no_tally(cli, tmp_path):
+    status, out, _ = cli("ask", "Why is the sky blue?", "--model", saying("by air", tmp_path))
 
     reply, _, remark, speed = out.splitlines()
-    assert (status, reply) == (0, "is 42")
-    assert remark.startswith("There was nothing to count") and speed.startswith("6 tokens")
+    assert (status, reply) == (0, "by air")
+    assert remark.startswith("There was nothing to count") and speed.startswith("7 tokens")
 
 
 def test_phrases_that_never_agree_are_not_tallied(cli, tiny_dir, tmp_path):

@@ -37,9 +37,13 @@ class Comparer:
         if a.values and b.values:
             count = 1 if len(a.values) == len(b.values) else 2
             return any(close(x, y) for x in a.values[:count] for y in b.values[:count])
-        if not (a.values or b.values) and _tight(a.text) == _tight(b.text):
-            return bool(a.text) or first == second != ""
         sorts = {a.sort, b.sort}
+        if (
+            a.text == b.text
+            or sorts.isdisjoint(("number", "word"))
+            and _tight(a.text) == _tight(b.text)
+        ):
+            return bool(a.text) or first == second != ""
         if not a.text or not b.text or max(len(a.text), len(b.text)) > LONGEST_VALUE:
             return False
         if "date" in sorts:
@@ -85,8 +89,7 @@ class Comparer:
             if len(items_of(whole)) > 1 or whole[0] + whole[-1] not in ("()", "[]"):
                 return False
             ours, theirs = (items_of(t[1:-1] if t == whole else t) for t in (a.text, b.text))
-            if len(ours) != len(theirs):
-                return False
+            return len(ours) == len(theirs) and all(map(self, ours, theirs))
         # Alternatives have no order, and names say which value is which.
         any_order |= bool(re.search(r"\bor\b", f"{a.text} {b.text}"))
         any_order |= all(read(item).name for item in ours + theirs)

@@ -140,7 +140,11 @@ class Extractor:
         if spelt_json(unfenced) and (kind in (None, "json") or unfenced.startswith("[")):
             return unfenced
         kind = kind or kind_asked(question)
+        reply = (tagged := _tagged(reply)) or reply
         found = marked_answer(reply, marks_answers=self.marks_answers)
+        # Tags may hold a whole sentence, which is read as a reply is.
+        is_sentence = kind != "word" and len(tagged.split()) > 3 and read(tagged).sort == "word"
+        found = found or ("" if is_sentence or prose.stated(tagged) else tagged)
         if kind == "prose" and len(reply) > _SHORT_REPLY:
             return found
         found = (
@@ -156,7 +160,7 @@ class Extractor:
 
     def before_the_cut(self, reply: str) -> str:
         """Of a reply that was cut off, the part that gives an answer, if it got that far."""
-        if self.function or boxed_answer(reply) or _TAGGED.search(reply):
+        if self.function or boxed_answer(reply) or _tagged(reply):
             return reply
         whole = prose.whole_sentences(reply)
         is_given = marked_answer(whole, marks_answers=self.marks_answers) or prose.stated(whole)
@@ -164,6 +168,11 @@ class Extractor:
 
 
 ballot = Extractor()
+
+
+def _tagged(reply: str) -> str:
+    """What the last `<answer>` tags hold, unless they only quote the prompt's."""
+    return next((each.strip() for each in _TAGGED.findall(reply)[::-1] if each.strip(".… \n")), "")
 
 
 def as_option(answer: str, question: str) -> str:
@@ -180,7 +189,7 @@ def as_option(answer: str, question: str) -> str:
     if len(letters) == 1 and letters.upper() in options:
         return letters.upper()
     # In "AC, B" each item answers a question of its own.
-    is_one_choice = not re.search("[A-Z]{2}.*,|,.*[A-Z]{2}", answer)
+    is_one_choice = "," not in answer or not re.search("[A-Z]{2}", answer)
     if is_one_choice and len(set(letters) & options.keys()) == len(letters) > 1:
         return "".join(sorted(letters)) if allows_any_order(question) else letters
     return answer
@@ -195,12 +204,9 @@ def extract_answer_with_regex(
 
 
 def marked_answer(text: str, *, marks_answers: bool = False) -> str:
-    """What is boxed, tagged or after `####`, or "". That mark comes first if it was asked for."""
-    if tagged := "".join(_TAGGED.findall(text)[-1:]).strip():
-        # The tags may hold a whole sentence.
-        is_sentence = len(tagged.split()) > 3 and read(tagged).sort == "word"
-        return boxed_answer(tagged) or is_sentence and prose.stated(tagged) or tagged
-    boxed = boxed_answer(text)
+    """What is boxed or follows `####`, or "". The mark comes first if the prompt asked for it."""
+    if (boxed := boxed_answer(text)) and not read(boxed).unit and f"{boxed}}}" in text:
+        boxed = prose.with_unit(boxed, "", text.rpartition(f"{boxed}}}")[2])
     if boxed and not marks_answers:
         return boxed
     marks = list(_MARKED_LINE.finditer(text))

@@ -34,7 +34,9 @@ _FRACTION = re.compile(r"\\frac ?(?:\{(-?[0-9.]+)\}|([0-9])) ?(?:\{([0-9.]+)\}|(
 _FONT = re.compile(r"\\(?:text(?:bf|it|rm|normal)?|math(?:rm|bf)|mbox) ?\{([^{}]*)\}")
 
 # Any word of three letters may name what is counted. A shorter one may be a variable.
-_SHORT_UNIT = r"[ckmn]m|[km]g|m[lL]|ft|in|yd|mi|lb|oz|hr|ms|sq|Hz|eV|kW|kJ|m/s|m(?=\^\{?[23])"
+_SHORT_UNIT = (
+    r"[ckmn]m|[km]g|m[lL]|ft|in|yd|mi|lb|oz|hr|ms|sq|cc|Hz|eV|[kmMG][WJNV]|m/s|m(?=\^\{?[23])"
+)
 _UNIT = re.compile(
     rf"""
     \ ?\((?:\ ?[^\W\d]{{2}}[^()]*|[%mgsL€£]?)\)                    # 14 (kites)

@@ -19,9 +19,10 @@ _STATEMENT = re.compile(
     re.IGNORECASE,
 )
 _SENTENCE_END = re.compile(
-    r"(?<!\b[A-Z])(?<!\b[MD]r)(?<!\bMrs)(?<!\b[ap]\.m)(?<!\\)[.!?](?=\s|$)|[\n。]"
+    r"(?<!\b[A-Z])(?<!\b[MD]r)(?<!\bSt)(?<!\bMrs)(?<!\b[ap]\.m)(?<!\\)[.!?](?=\s|$)|[\n。]"
 )
 _AFTERTHOUGHT = re.compile(r",? (?:because|since|which|as|so|but|where|when|with|i\.e)\b")
+_REASON = re.compile(r",? because\b|, (?:since|which|as|so|but|where|when|with|i\.e)\b")
 _CLAUSE = re.compile(r", (?=[a-z]{2})(?!and|or)")
 _HEDGE = re.compile(r"^(?:(?:about|approximately|exactly|therefore|thus|simply|indeed),? )+")
 _LETTER_FIRST = re.compile(
@@ -72,7 +73,7 @@ def _is_list(text: str) -> bool:
     items = items_of(text.strip("[]"))
     lengths = {len(item.split()) for item in items}
     is_even = len(lengths) == len({read(item).sort for item in items}) == 1
-    return len(items) > 1 and (is_even or len(items) > 2 and max(lengths) < 4)
+    return max(lengths) < 4 and (len(items) > 2 or len(items) == 2 and is_even)
 
 
 def whole_sentences(text: str) -> str:
@@ -94,7 +95,7 @@ def stated(text: str, kind: str = "auto") -> str | None:
         sentence = _SENTENCE_END.split(rest)[0].strip()
         answer = _HEDGE.sub("", sentence).removesuffix("です")
         if not _is_list(answer):
-            answer = _AFTERTHOUGHT.split(answer)[0]
+            answer = (_REASON if kind == "word" else _AFTERTHOUGHT).split(answer)[0]
             answer = answer if _is_list(answer) else _CLAUSE.split(answer)[0]
         numbers_follow = last_digit > lead.end() + len(sentence) + 4
         # "Answer:" may also open the working.
@@ -106,9 +107,9 @@ def stated(text: str, kind: str = "auto") -> str | None:
         if kind == "word" and not numbers_follow:
             return _name_in(answer) or answer
         if (first := NUMBER.match(answer.lstrip("$"))) and re.match(
-            r" (?!and|or)[a-z(]{2}[^=]*$", answer.lstrip("$")[first.end() :]
+            r" (?!and|or)[a-z(]{2}(?!\w* (?:and )?[0-9])[^=]*$", answer.lstrip("$")[first.end() :]
         ):
-            return _with_unit(first[0], answer[:1], answer.lstrip("$")[first.end() :])
+            return with_unit(first[0], answer[:1], answer.lstrip("$")[first.end() :])
         is_final = answer.istitle() or not numbers_follow and not re.search("[0-9]", answer)
         if not numeric and reading.sort == "word" and is_final:
             return _name_in(answer) or answer
@@ -150,16 +151,18 @@ def last_value(text: str, question: str = "") -> str | None:
     if (opening := _OPENS_MATH.match(before)) and (closing := _CLOSES_MATH.search(after)):
         inside = before[opening.end() :] + number[0] + after[: closing.start()]
         if value := _value_of(inside):
-            return value
+            return with_unit(value, "", after[closing.start() :])
     formula = _covering(_FORMULA, around, len(before) + len(number[0]) - 1) or ""
     if _SYMBOLIC.search(formula) and len(formula) > len(number[0]):
         return _balanced(formula)
-    return number[0] + "%" if after.startswith("%") else _with_unit(number[0], before[-1:], after)
+    return with_unit(number[0] + "%" * after.startswith("%"), before[-1:], after)
 
 
-def _with_unit(number: str, before: str, after: str) -> str:
+def with_unit(number: str, before: str, after: str) -> str:
+    """The number, with the currency that stands `before` it and the unit that follows it."""
     currency = before if before in "$€£¥₹" and not after.startswith("$") else ""
-    return WithUnit.of(number, currency + (unit[0] if (unit := KNOWN_UNIT.match(after)) else ""))
+    unit = KNOWN_UNIT.match(re.sub(r"^(?:[*$]|\\\))+", "", after[:_REACH]))
+    return WithUnit.of(number, currency + (unit[0] if unit else ""))
 
 
 def _closing_number(text: str, numbers: list[re.Match[str]], question: str) -> re.Match[str]:

@@ -3,14 +3,20 @@
 import re
 from functools import lru_cache
 
+from .spelling import numbers_in
+
 _LABEL = r"\(?([A-Za-z]) ?(?:\)|[.:] )"
 # Labels that begin lines are tried first, since an option may hold an initial such as "A. Lind".
 _LABELS = (re.compile(rf"^[ \t]*{_LABEL}", re.MULTILINE), re.compile(rf"(?<!\S){_LABEL}"))
-_ORDER = re.compile(
-    r"(?P<any>\b(?:find|determine|compute|list|enter|give|name|select|choose|what are) "
-    r"(?:all|every)\b|\b(?:any order|possible values|solutions|roots|zeros|zeroes|solve)\b)"
-    r"|\b(?:in|de|as|des)(?:creasing|cending) order|\b(?:in (?:that |this )?order(?! to)|sort|"
-    r"respectively|alphabetical\w*|\w+est to \w+st|least to \w+st|\w+est first)\b",
+_ALL_SOLUTIONS = re.compile(
+    r"\b(?:(?:find|determine|compute|list|enter|give|name|select|choose|what are) (?:all|every)"
+    r"|(?:possible|what|which) values|solutions|roots|zeroe?s|factors of|divisors)\b"
+    r"|\bsolve\b[^=.,]*=[^=]*$",
+    re.IGNORECASE,
+)
+_AN_ORDER = re.compile(
+    r"\b(?:order(?! to)|sort|rank|arrange|respectively|alphabetical\w*|\w+wards?"
+    r"|(?:\w+est|least) (?:to \w+st|first))\b",
     re.IGNORECASE,
 )
 _OPENING, _CLOSING = 100, 400
@@ -20,7 +26,7 @@ _QUANTITY = re.compile(
     re.IGNORECASE,
 )
 _OPEN = re.compile(
-    r"\W*(?:please |(?:can|could) you )*(?:why|explain|describe|discuss|summari[sz]e|translate"
+    r"\W*(?:please |(?:can|could) you )*(?:why|explain|describe|discuss|summari[sz]e"
     r"|suggest|how (?:do|does|did|can|should|to)|(?:write|tell)(?: me)? (?:an?|about)"
     r"|what (?:causes|happens|(?:is|are) the differences?))\s",
     re.IGNORECASE,
@@ -44,10 +50,11 @@ def lettered_options(text: str) -> tuple[str, ...]:
 
 
 def allows_any_order(question: str) -> bool:
-    """Whether it asks for all solutions, and does not go on to name an order."""
+    """Whether it says so, or asks for all solutions and speaks of no order."""
     # In the middle of a long text, such words are part of its story.
-    cues = list(_ORDER.finditer(f"{question[:_OPENING]}\n{question[-_CLOSING:]}"))
-    return bool(cues and cues[-1]["any"])
+    ends = question[:_OPENING], question[-_CLOSING:]
+    asks_for_all = any(map(_ALL_SOLUTIONS.search, ends)) and not any(map(_AN_ORDER.search, ends))
+    return asks_for_all or "any order" in question.casefold()
 
 
 @lru_cache(maxsize=256)
@@ -59,4 +66,4 @@ def kind_asked(question: str) -> str:
     if _QUANTITY.search(closing):
         return "number"
     is_open = _OPEN.match(question) or _OPEN.match(closing)
-    return "prose" if is_open and not re.search(r"\b\d", question) else "auto"
+    return "prose" if is_open and len(numbers_in(question)) < 2 else "auto"

@@ -50,7 +50,7 @@ _CURRENCY = re.compile(r"\\\$|[€£¥₹]|^[^$]*\$(?=[^$]*$)")
 # The unit of a formula: a word, typeset or not, or the letters after a lone number, as in "5 m".
 _TRAILING_UNIT = re.compile(
     r"(?<=[\d})])(?: ?\\(?:text|mathrm|mbox) ?\{[^{}\d]*\}\S*|(?: [a-z]{3,})+|°|\^\{?\\circ\}?)$"
-    r"|(?<=\d) [A-Za-z]{1,2}(?:/[a-z]+)?$"
+    r"|(?<=\d)(?: [A-Za-z]{1,2}|m)(?:/[a-z]+)?$"
 )
 _BRACKET = re.compile(r'[\[\]{}"]')
 _REST_OF_STRING = re.compile(r'(?:[^"\\\n]|\\.)*"?')

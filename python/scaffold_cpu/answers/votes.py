@@ -12,6 +12,7 @@ from scaffold_cpu.text import PreparedChat
 from .compare import Comparer, SameAnswer
 from .extract import Extractor, ballot, extract_answer_from_boxed
 from .spelling import read, spelt_json
+from .units import WithUnit
 
 # With more groups than this, an answer meets only those that share a key with it.
 _FEW = 16
@@ -105,6 +106,8 @@ def tally(
             group = next((each for each in others if same_answer(each.answer, answer)), None)
         if group is None:
             groups.append(group := AnswerGroup(answer, [], 0))
+        elif getattr(answer, "unit", "") and not getattr(group.answer, "unit", ""):
+            group.answer = WithUnit.of(group.answer, read(answer).unit)  # No other may join now.
         placed[spelling] = group
         group.samples.append(index)
         group.votes += 1 if weights is None else weights[index]

@@ -84,7 +84,8 @@ def _ask(args: argparse.Namespace) -> None:
     output, trace = answer_in(result), result.trace.to_dict()
     split = split_output(output)
     answer = result.metadata.get("answer", ballot(split.reply, question))
-    nothing_to_count = is_open or _are_fragments(result.metadata.get("votes"), question)
+    is_prose = is_open and (answer is None or kind_of(str(answer)) == "word")
+    nothing_to_count = is_prose or _are_fragments(result.metadata.get("votes"), question)
     report = {
         "format_version": 1,
         "model": args.model,
@@ -166,7 +167,7 @@ def _method_lines(metadata: dict[str, Any]) -> Iterator[str]:
         if metadata.get("none_finished"):
             yield "No sample finished, so each voted with what it had reached: see --max-tokens."
         elif cut := metadata.get("cut_off"):
-            yield f"Cut off before an answer, and not counted: {cut} of {samples} samples."
+            yield f"Cut off before an answer, and so without a vote: {cut} of {samples} samples."
     elif scores := metadata.get("scores"):
         yield "Scores: " + ", ".join(f"{score:.3f}" for score in sorted(scores, reverse=True))
     elif probes := metadata.get("probes"):

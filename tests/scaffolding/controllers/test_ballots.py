@@ -2,6 +2,7 @@
 
 import pytest
 from scaffold_cpu.scaffolding import (
+    AdaptiveVoteController,
     GenerationTask,
     MajorityVoteController,
     NativeGenerationController,
@@ -10,7 +11,7 @@ from scaffold_cpu.scaffolding import (
 from scaffolding.scripted import answer
 
 
-def voted(*texts, question="How many are on 6 trays?"):
+def voted(*texts, question="How many are on 6 trays?", kind=MajorityVoteController):
     """The metadata of a vote. A text that ends in "..." was cut off there."""
     left = iter(texts)
 
@@ -22,7 +23,7 @@ def voted(*texts, question="How many are on 6 trays?"):
     class Scripted(Worker):
         task_handlers = {GenerationTask: generate}
 
-    vote = MajorityVoteController(NativeGenerationController({"temperature": 1}), len(texts))
+    vote = kind(NativeGenerationController({"temperature": 1}), len(texts))
     return answer(vote, Scripted(), question).metadata
 
 
@@ -46,6 +47,12 @@ def test_if_none_finished_they_all_vote():
     assert (metadata["answer"], metadata["cut_off"], metadata["none_finished"]) == ("5", 3, True)
 
 
+def test_an_adaptive_vote_waits_for_samples_that_finish():
+    assert (
+        voted(*["Take 3..."] * 8, *["It is 15."] * 8, kind=AdaptiveVoteController)["answer"] == "15"
+    )
+
+
 def test_a_quantity_is_not_answered_by_a_name():
     assert voted("The baker is Anna. She has 15 rolls left.")["answer"] == "15"
     assert voted("The baker is Anna. She has 15 rolls.", question="Who bakes?")["answer"] == "Anna"
@@ -55,6 +62,7 @@ def test_units_part_a_vote_and_show_only_then():
     assert voted("It is 3 hours.", r"\boxed{3}", "It is 4 hours.")["votes"] == [("3", 2), ("4", 1)]
     votes = voted("It is 3 minutes.", "It is 3 hours.", r"\boxed{3 \text{ hr}}")["votes"]
     assert votes == [("3 hours", 2), ("3 minutes", 1)]
+    assert voted("5", "5 km", "5 cm")["votes"] == [("5 km", 2), ("5 cm", 1)]
 
 
 def test_an_option_and_its_letter_are_one_vote():

@@ -144,9 +144,10 @@ class MajorityVoteController(Controller):
         return tally(self._answers_of(samples), self.same_answer, weights)
 
     def _counted(self, samples: Sequence[GenerationTask]) -> Counting:
-        """`_tally`, with no other request kept waiting."""
-        yield from compared(self._answers_of(samples), self.same_answer)
-        return self._tally(samples)
+        """The tally so far. More samples may finish, so none that was cut off counts yet."""
+        voters = [sample for sample in samples if self._answer_of(sample) is not None]
+        yield from compared(self._answers_of(voters), self.same_answer)
+        return self._tally(voters)
 
     def _answers_of(self, samples: Sequence[GenerationTask]) -> list[str | None]:
         """Samples that were cut off before their answer vote only if no other does."""
@@ -209,8 +210,7 @@ class EarlyVoteController(MajorityVoteController):
             # The lead changes only when a sample ends, and comparing answers can be slow.
             if len(finished) + len(running) < len(samples):
                 finished = [sample for sample in samples if not is_open_stream(sample)]
-                voters = [sample for sample in finished if self._answer_of(sample) is not None]
-                first, second = top_two((yield from self._counted(voters)))
+                first, second = top_two((yield from self._counted(finished)))
                 if first - second > len(running):
                     yield from cancel_streams(running)
                     break
@@ -245,7 +245,8 @@ class WeightedVoteController(MajorityVoteController):
 
     def _sample(self, candidates: list[list[Any]], kwargs: dict[str, Any]) -> Drawing:
         samples = yield from super()._sample(candidates, kwargs)
-        groups = yield from self._counted(samples)
+        yield from compared(self._answers_of(samples), self.same_answer)
+        groups = self._tally(samples)
         if len(groups) < 2:
             return samples
         scores = yield from scored(self.scorer, samples)
