@@ -45,7 +45,7 @@ REPORT = r" \d/\d +[01]\.\d{3} +[01]\.\d{3} to "
 # What each step of a page prints, in order.
 PRINTS = {
     "README.md": [ANSWER, r"^\S+.*\n$", r"\n8 .* 32\.0\n16 .* 64\.0\n", ""],
-    "docs/answers.md": [REPORT, "", REPORT],
+    "docs/answers.md": [REPORT, "", REPORT, "", REPORT],
     "docs/api.md": [r"(?s)^0 \S.*\n1 \S.*\n2 \S.*\n3 \S", r"^64 generated, 32 replayed\n$"],
     "docs/cli.md": [ANSWER, r"^\w"],
     "docs/evaluation.md": [

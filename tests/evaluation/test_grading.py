@@ -1,4 +1,8 @@
+import json
 import random
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 from scaffold_cpu.answers import Extractor, math_verify_client, same_value
@@ -301,3 +305,14 @@ def test_the_interval_matches_published_values():
     assert wilson_interval(81, 263) == pytest.approx((0.2553, 0.3662), abs=5e-5)
     assert wilson_interval(0, 20) == (0, pytest.approx(0.1611, abs=5e-5))
     assert wilson_interval(20, 20)[1] == 1
+
+
+def test_the_script_behind_the_docs_figures_spoils_what_it_can(tmp_path):
+    rows = [("Route?", "up, left"), ("Time?", "3 hours"), ("Which?\n(A) tin\n(B) ice", "(B)")]
+    lines = (json.dumps({"question": question, "answer": answer}) for question, answer in rows)
+    (tmp_path / "set.jsonl").write_text("\n".join(lines))
+    command = [sys.executable, "-m", "benchmarks.grading", f"Set={tmp_path}/*.jsonl"]
+
+    printed = subprocess.check_output(command, cwd=Path(__file__).parents[2], text=True)
+
+    assert "| Set | 3 of 3 | 3 of 3 | 1 of 1 | 0 of 1 | 0 of 1 | 0 of " in printed

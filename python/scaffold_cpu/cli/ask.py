@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 import sys
 import textwrap
 import time
@@ -85,7 +86,7 @@ def _ask(args: argparse.Namespace) -> None:
     split = split_output(output)
     answer = result.metadata.get("answer", ballot(split.reply, question))
     is_prose = is_open and (answer is None or kind_of(str(answer)) == "word")
-    nothing_to_count = is_prose or _are_fragments(result.metadata.get("votes"), question)
+    nothing_to_count = is_prose or _are_fragments(result.metadata, question)
     report = {
         "format_version": 1,
         "model": args.model,
@@ -109,9 +110,10 @@ def _ask(args: argparse.Namespace) -> None:
     print(json.dumps(report, default=str) if args.json else printable("\n".join(_lines(report))))
 
 
-def _are_fragments(votes: Any, question: str) -> bool:
+def _are_fragments(metadata: dict[str, Any], question: str) -> bool:
     """Whether the samples gave phrases that hardly ever agree."""
-    if not isinstance(votes, list) or len(votes) < 3 or kind_asked(question) == "number":
+    votes, is_sum = metadata.get("votes"), re.search(r"\d ?[-+*/^=] ?\d", question)
+    if not isinstance(votes, list) or len(votes) < 3 or is_sum or kind_asked(question) == "number":
         return False
     phrases = sum(kind_of(str(answer)) == "word" for answer, _ in votes)
     return 2 * phrases > len(votes) and 3 * votes[0][1] <= sum(count for _, count in votes)

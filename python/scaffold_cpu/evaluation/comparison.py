@@ -124,9 +124,12 @@ def _pair(name_a: str, a: Run, name_b: str, b: Run) -> Pair:
     right_a, right_b = ({r.fingerprint for r in run.results if r.correct} for run in (a, b))
     wins, losses = len(right_a - right_b), len(right_b - right_a)
     differing = differences(a.settings, b.settings)
-    # Engines are compared only for one model. A version 1 file does not record its engine.
+    # Engines are compared only for one model. An older file records less of its engine.
     if a.engine and b.engine and "model" not in differing:
-        differing = differences(a.engine, b.engine) | differing
+        known = a.engine.keys() & b.engine.keys()
+        differing = {
+            k: v for k, v in differences(a.engine, b.engine).items() if k in known
+        } | differing
         # The KV cache's size varies with free memory, and matters only if it cut a sample.
         if not any(result.truncated for run in (a, b) for result in run.results):
             differing.pop("kv_tokens", None)

@@ -22,7 +22,6 @@ from scaffold_cpu.scaffolding import DEFAULT_SAMPLES, ModelWorker, Setup, check_
 
 from .figures import POOLED, CurvePoint, Summary, curve_of, summarise
 from .grader import Grader, is_built_in
-from .layout import Layout
 from .problems import Problem, Problems, read_problems, unseen_text
 from .prompts import PromptFormat
 from .records import Run
@@ -203,7 +202,7 @@ def evaluate(
 def _mapping(problems: Sequence[Problem], grader: Grader, encoding: str | None) -> dict[str, Any]:
     layouts = Counter(each.layout for each in problems if each.layout).most_common()
     return {
-        "layouts": [{"rows": rows, **plain(layout._asdict())} for layout, rows in layouts],
+        "layouts": [{"rows": rows, **plain(layout)} for layout, rows in layouts],
         "kinds": dict(Counter(map(grader.kind, problems)).most_common()),
         "encoding": encoding,
     }
@@ -211,7 +210,9 @@ def _mapping(problems: Sequence[Problem], grader: Grader, encoding: str | None) 
 
 def _printout(mapping: Mapping[str, Any], first: Problem, prompts: PromptFormat) -> Iterator[str]:
     for layout in mapping["layouts"][:_SHOWN_LAYOUTS]:
-        roles = [(role.replace("_", " "), layout[role]) for role in Layout._fields if layout[role]]
+        roles = [
+            (role.replace("_", " "), it) for role, it in layout.items() if it and role != "rows"
+        ]
         named = "; ".join(f"{role}: {', '.join(map(repr, names))}" for role, names in roles)
         yield f"{layout['rows']:,} {'row' if layout['rows'] == 1 else 'rows'} with {named}"
     if others := mapping["layouts"][_SHOWN_LAYOUTS:]:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from scaffold_cpu.records import FileError
 
@@ -20,7 +20,8 @@ _log = logging.getLogger(__name__)
 NOTHING_TO_SHOW = "the prompt template must contain {question}, or another of the columns"
 
 
-class Layout(NamedTuple):
+@dataclass(frozen=True)
+class Layout:
     """A row's columns, by what becomes of them."""
 
     question: tuple[str, ...]

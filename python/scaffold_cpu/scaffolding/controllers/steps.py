@@ -85,12 +85,10 @@ class Tree:
         self._settings = sampling_settings(task)
         self._max_tokens: int = self._settings.get("max_tokens", _DEFAULT_MAX_TOKENS)
         self._stops: list[str] = list(stop_strings(self._settings.get("stop")))
-        # A step may begin in the middle of a line, so only the tree can match whole ones.
         try:
             self._stop_line = re.compile(self._settings.get("stop_line") or "(?!)")
         except (re.error, TypeError) as error:
             raise RequestError(f"stop_line: {error}") from None
-        self._settings["stop_line"] = None
         self._steps_taken = 0
         self.root = GenerationTask(
             input_str=task.input_str,
@@ -111,6 +109,8 @@ class Tree:
         limit = min(self._max_step_tokens, self._max_tokens - len(so_far))
         settings = self._settings | {"max_tokens": limit, "stop": [*self._stops, self._separator]}
         settings["stop_in_thinking"] = True
+        if (node.output_str or "\n")[-1] != "\n":
+            settings["stop_line"] = None  # The engine would see only the end of this line.
         if (budget := self._settings.get("max_thinking_tokens")) is not None:
             settings["max_thinking_tokens"] = max(0, budget - len(so_far))
         if least := self._settings.get("min_tokens"):
@@ -134,14 +134,16 @@ class Tree:
             node.logprobs = (parent.logprobs or []) + step.logprobs
 
         ended = step.finish_reason == "stop" and not isinstance(step.stop_reason, str)
-        text = self._decode(node.output_tokens[:-1] if ended else node.output_tokens)
-        # The caller's stop strings are looked for again, because one may span two steps.
+        text = self._decode(node.output_tokens)
+        # The caller's stop strings and line are looked for again, because one may span two steps.
         reply = split_thinking(text, node.began_thinking).reply
         found = [reply.index(stop) for stop in self._stops if stop in reply]
         lines = re.finditer("(?m)^.*(?=\n)", reply)
         found += [line.end() for line in lines if self._stop_line.search(line[0])]
         cut = len(text) - len(reply) + min(found) if found else None
         node.output_str = text[:cut]
+        if ended and cut is None:
+            node.output_str = self._decode(node.output_tokens[:-1])
         is_full = step.finish_reason == "length" and len(step.output_tokens) != step.max_tokens
         if ended or cut is not None:
             node.finish_reason = "stop"

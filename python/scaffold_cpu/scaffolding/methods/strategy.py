@@ -116,7 +116,7 @@ class Strategy:
         """
         judge = self._reward_model.worker() if self._reward_model else worker
         needs_tokenizer = self._method and self._method.needs_tokenizer
-        if worker.tokenizer is None and (needs_tokenizer or self._options.get("scorer") == "judge"):
+        if (needs_tokenizer or self._options.get("scorer") == "judge") and worker.tokenizer is None:
             raise ValueError(f"the strategy {self.name} needs a worker that was given a tokenizer=")
         scorer: Controller = ConfidenceController()
         if self._reward_model or self._options.get("scorer") == "judge":
