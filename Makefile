@@ -14,7 +14,7 @@ export HF_HUB_DISABLE_TELEMETRY := 1
 
 QUESTION := Tom has 5 boxes of 6 pencils. He gives away 8 pencils. How many pencils does he have left?
 
-.PHONY: build demo test test-heavy test-emulated soak lint format bench bench-quick wheel test-wheel
+.PHONY: build demo test test-heavy test-emulated soak fuzz lint format bench bench-quick wheel test-wheel
 
 # `faults` lets tests make the engine panic. Wheels are built without it.
 build: $(BIN)/maturin
@@ -40,6 +40,11 @@ test-emulated:
 
 soak: build
 	SOAK_REQUESTS=10000 $(BIN)/pytest tests/test_soak.py tests/server/test_server_soak.py
+
+fuzz: build
+	$(BIN)/pip install --quiet atheris
+	mkdir -p target/corpus
+	$(BIN)/python tests/fuzz_replies.py target/corpus -max_total_time=$(or $(SECONDS),600)
 
 lint: build
 	cargo fmt --all --check

@@ -93,11 +93,12 @@ def test_prompts_and_tasks_are_guarded_too(llm):
 
 def test_a_key_that_a_template_makes_a_tag_of_stays_text(llm):
     template = "{% for key in tools[0].function %}<{{ key }}>{% endfor %}"
+    template += "{{ tools[0].function.name }}{{ messages[0].content }}"
     tools = [{"type": "function", "function": {"name": "f", "s": 1}}]
 
     prompt = chat_prompt(llm.tokenizer, user("x"), tools=tools, chat_template=template)
 
-    assert prompt == byte_ids("<name><s>")
+    assert prompt == byte_ids("<name><s>fx")
 
 
 def test_only_the_assistant_can_leave_the_thinking_open(llm):

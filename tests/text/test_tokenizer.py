@@ -167,10 +167,11 @@ def test_a_broken_config_is_named(tokenizer_with):
 
 @pytest.mark.filterwarnings("ignore:this chat template's tool calls")
 def test_chat_passes_tools_and_variables_to_the_template(tiny_llm):
-    options = {"chat_template": "{{ tools[0].function.name }} {{ mood }}", "mood": "calm"}
+    template = "{{ tools[0].function.name }} {{ mood }} {{ messages[0].content }}"
+    options = {"chat_template": template, "mood": "calm"}
     nothing = SamplingParams(max_tokens=0)
     result = tiny_llm.chat(HELLO, nothing, tools=TOOLS, chat_template_kwargs=options)
-    assert tiny_llm.tokenizer.decode(result.prompt_token_ids) == "add calm"
+    assert tiny_llm.tokenizer.decode(result.prompt_token_ids) == f"add calm {HELLO[0]['content']}"
 
 
 def test_tools_that_the_template_would_drop_draw_a_warning(tokenizer):

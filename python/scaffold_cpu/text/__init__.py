@@ -4,7 +4,7 @@ from .chat.conversation import for_template as for_template
 from .chat.parser import ReplyParser as ReplyParser
 from .chat.prepare import PreparedChat as PreparedChat
 from .chat.prepare import prepare_chat as prepare_chat
-from .control_tokens import render_chat as render_chat
+from .chat.prepare import render_chat as render_chat
 from .thinking import EFFORTS as EFFORTS
 from .thinking import THINK as THINK
 from .thinking import Split as Split

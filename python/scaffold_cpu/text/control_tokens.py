@@ -120,21 +120,3 @@ def _any_of(texts: Collection[str]) -> str:
 def _by_first(texts: Iterable[str]) -> list[tuple[str, list[str]]]:
     groups = groupby(sorted(texts), key=lambda text: text[0])
     return [(first, [text[1:] for text in group]) for first, group in groups]
-
-
-def render_chat(
-    tokenizer: Tokenizer,
-    messages: Sequence[Mapping[str, Any]],
-    options: Mapping[str, Any],
-    *,
-    allow_special_tokens: bool,
-) -> ChatPrompt:
-    """`apply_chat_template`, under a guard."""
-    has_tools = options.get("tools") is not None
-    template = tokenizer._choose_template(options.get("chat_template"), has_tools=has_tools)
-    guard = Guard(tokenizer, template, allow_special_tokens=allow_special_tokens)
-    try:
-        turns, options = guard.messages(messages), guard.options(options)
-        return guard.prompt(tokenizer.apply_chat_template(turns, tokenize=False, **options))
-    except RequestError as error:
-        raise guard.explain(error) from None

@@ -151,8 +151,8 @@ def test_harmony_is_shown_past_thinking_and_tools_without_a_description(harmony)
 
 
 def test_a_turn_is_opened_where_gemmas_template_leaves_none(tiny_llm):
-    options = {"chat_template": "{{ '<|turn>user\nHi<turn|>\n' }}"}
+    options = {"chat_template": "{{ '<|turn>user\n' + messages[0].content + '<turn|>\n' }}"}
 
     chat = prepare_chat(tiny_llm.tokenizer, [ASK], None, chat_template_kwargs=options)
 
-    assert chat.prompt.text.endswith("Hi<turn|>\n<|turn>model\n")
+    assert chat.prompt.text.endswith("?<turn|>\n<|turn>model\n")

@@ -260,7 +260,7 @@ def test_a_template_without_tools_gets_them_as_text(tiny_llm):
 
 def test_a_template_with_another_call_format_draws_a_warning(tiny_llm):
     with pytest.warns(UserWarning, match="stay in the text"):
-        prompt_of(tiny_llm, ASK, "[TOOLS]{{ tools }}", tools=[ADD])
+        prompt_of(tiny_llm, ASK, "[TOOLS]{{ tools }}{{ messages }}", tools=[ADD])
 
 
 def test_the_real_model_fills_in_a_named_call(llm):

@@ -99,9 +99,9 @@ def babbler(request, tmp_path_factory):
         yield llm
 
 
-def babble(llm, template, fond_of=(), max_tokens=600, **options):
+def babble(llm, template, fond_of=(), max_tokens=600, n=8, **options):
     bias = {llm.tokenizer.token_to_id(token): 4 for token in fond_of} | {EOS: 4}
-    params = SamplingParams(n=8, temperature=1, seed=0, max_tokens=max_tokens, logit_bias=bias)
+    params = SamplingParams(n=n, temperature=1, seed=0, max_tokens=max_tokens, logit_bias=bias)
     kwargs = {"chat_template": template, "think": "closed"}
     return llm.chat([ASK], params, chat_template_kwargs=kwargs, **options).outputs
 
@@ -146,7 +146,8 @@ def test_a_random_model_makes_valid_calls_in_each_format(babbler, template, form
 def test_a_strict_tool_is_optional_in_each_format(babbler, name):
     template, format = TEMPLATES[name]
 
-    outputs = babble(babbler, template, fond_of=[format.start], tools=[BOOK])
+    # Each sample is to end, and some are to begin a call.
+    outputs = babble(babbler, template, [format.start, "]"], 4000, n=48, tools=[BOOK])
 
     assert {output.finish_reason for output in outputs} == {"stop", "tool_calls"}
     assert not any(format.start in output.text for output in outputs)
@@ -256,6 +257,6 @@ def test_ids_are_shortened_for_a_template_that_insists(tiny_llm):
     ],
 )
 def test_past_reasoning_reaches_the_template(tiny_llm, past):
-    template = "{{ messages[1].reasoning_content }}"
+    template = "{% for m in messages %}{{ m.reasoning_content }}{{ m.content }}|{% endfor %}"
 
-    assert prepare(tiny_llm, template, [ASK, past, ASK], tools=None).prompt.text == "Hm."
+    assert "|Hm.5|" in prepare(tiny_llm, template, [ASK, past, ASK], tools=None).prompt.text

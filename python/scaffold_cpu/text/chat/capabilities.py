@@ -15,7 +15,7 @@ Message = dict[str, Any]
 Tools = Sequence[Mapping[str, Any]] | None
 Render = Callable[[list[Message], Tools], str]
 
-_NAME, _VALUES, _RESULT, _RULE = "probe_tool", ("probe_one", "probe_two"), "probe_result", "probe!"
+_NAME, _VALUES, _RESULT = "probe_tool", ("probe_one", "probe_two"), "probe_result"
 _SCHEMA = {
     "type": "object",
     "properties": {"key": {"type": "string", "description": "A key."}},
@@ -51,7 +51,14 @@ class TemplateCapabilities:
 
     @cached_property
     def shows_system(self) -> bool:
-        return _RULE in self._try([{"role": "system", "content": _RULE}, _QUESTION], None)
+        return _RESULT in self._try([{"role": "system", "content": _RESULT}, _QUESTION], None)
+
+    @cached_property
+    def shows_unions(self) -> bool:
+        union = {"anyOf": [{"type": "string", "enum": [_VALUES[0]]}, {"type": "null"}]}
+        function = _TOOL | {"parameters": _SCHEMA | {"properties": {"key": union}}}
+        tools = [{"type": "function", "function": function}]
+        return _VALUES[0] in self._try([*self._system, _QUESTION], tools)
 
     @cached_property
     def shows_calls(self) -> bool:

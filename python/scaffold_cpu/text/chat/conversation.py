@@ -2,18 +2,22 @@
 
 import hashlib
 import json
-from collections.abc import Mapping, Sequence
+import re
+import secrets
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict
+from itertools import count, pairwise, product, takewhile
 from typing import Any
 
 from scaffold_cpu._native import RequestError
 from scaffold_cpu.records import ToolCall
 
 from ..template import plain_messages
-from .capabilities import Message, TemplateCapabilities, Tools
+from .capabilities import Message, Render, TemplateCapabilities, Tools
 from .formats import HERMES
 from .formats.base import Function, to_json
+from .schemas import as_schema, inlined
 
 RESULT_TAGS = ("<tool_response>", "</tool_response>")
 TOOLS_TAGS = ("<tools>", "</tools>")
@@ -37,19 +41,120 @@ def for_template(conversation: Sequence[Mapping[str, Any]]) -> list[Message]:
             if not isinstance(calls, list | tuple):
                 raise RequestError(f"{where} must be a list")
             message["tool_calls"] = [_past_call(call, where) for call in calls]
-        # gpt-oss's template reads it under this name, and has no room for it beside a preamble.
-        if message.get("reasoning_content") and not (calls and message["content"]):
+        # gpt-oss's template reads it under this name.
+        if message.get("reasoning_content"):
             message.setdefault("thinking", message["reasoning_content"])
     return messages
 
 
-def supply_what_is_dropped(
-    turns: list[Message], tools: Tools, capabilities: TemplateCapabilities
+def shown_whole(
+    render: Render, turns: list[Message], tools: Tools, capabilities: TemplateCapabilities
+) -> str:
+    """The prompt, from the form nearest to `turns` in which the template shows every text."""
+    if tools:
+        types_unions = capabilities.shows_tools and not capabilities.shows_unions
+        tools = [_with_inlined_schema(tool, types_unions) for tool in tools]
+    # A text could be escaped or trimmed, or occur elsewhere, so a mark at its end is looked for.
+    mark = str(10**24 + secrets.randbelow(10**24))
+    marked = [
+        turn | {"content": f"{turn['content']}{mark}{at}x"} if turn["content"].strip() else turn
+        for at, turn in enumerate(turns)
+    ]
+    wanted = {at for at, turn in enumerate(turns) if marked[at] is not turn}
+    refusal: RequestError | None = None
+    tried: list[tuple[list[Message], Tools]] = []
+    for form in product(_SYSTEM_FORMS, _PREAMBLE_FORMS, (0, 1, 2)):
+        if (attempt := _in_form(marked, tools, capabilities, *form)) in tried:
+            continue
+        tried.append(attempt)
+        try:
+            text = render(*attempt)
+        except RequestError as error:
+            refusal = refusal or error
+            continue
+        if not (lost := wanted - set(map(int, re.findall(rf"{mark}(\d+)[xX]", text)))):
+            return render(*_in_form(turns, tools, capabilities, *form))
+        role = turns[min(lost)]["role"]
+        refusal = refusal or RequestError(
+            f"messages[{min(lost)}]: the chat template leaves out this {role} message"
+        )
+    raise RequestError(re.sub(rf"{mark}\d+x", "", str(refusal)))
+
+
+def _in_form(
+    turns: list[Message],
+    tools: Tools,
+    capabilities: TemplateCapabilities,
+    place_system: Callable[[list[Message]], list[Message]],
+    place_preamble: Callable[[Message], list[Message]] | None,
+    strictness: int,
+) -> tuple[list[Message], Tools]:
+    placed: list[Message] = []
+    for turn, results in _rounds(turns):
+        has_preamble = "tool_calls" in turn and turn["content"]
+        placed += place_preamble(turn) if place_preamble and has_preamble else filter(None, [turn])
+        placed += _in_order_of_calls(results, turn.get("tool_calls", ()))
+    turns, tools = _supply_what_is_dropped(placed, tools, capabilities, place_preamble is None)
+    turns = place_system(turns)
+    if strictness and tools:
+        tools = [_for_a_fussy_template(tool) for tool in tools]
+    return _in_strict_form(turns) if strictness == 2 else turns, tools
+
+
+def _in_order_of_calls(results: list[Message], calls: Sequence[Message]) -> list[Message]:
+    """Most templates show no ids. A result with no known id takes the first place that is free."""
+    places = {str(call["id"]): place for place, call in enumerate(calls) if "id" in call}
+    known = [places.get(str(result.get("tool_call_id"))) for result in results]
+    taken = set(known)
+    free = (place for place in count() if place not in taken)
+    if len(places) < len(calls):  # Without distinct ids, the order is all that there is.
+        return results
+    keys = [next(free) if place is None else place for place in known]
+    return [results[at] for at in sorted(range(len(results)), key=keys.__getitem__)]
+
+
+def _with_one_system_turn(turns: list[Message]) -> list[Message]:
+    """Those at the start become one, and later ones the user's words."""
+    first = [turn["content"] for turn in takewhile(lambda turn: turn["role"] == "system", turns)]
+    opening = [turns[0] | {"content": "\n\n".join(filter(None, first))}] if first else []
+    return opening + _with_no_system_turn(turns[len(first) :])
+
+
+def _with_no_system_turn(turns: list[Message]) -> list[Message]:
+    """Its text opens the user's next message, or else is a message of the user's."""
+    moved: list[Message] = []
+    for before, turn in pairwise([{"role": None}, *turns]):
+        if before["role"] == "system" and turn["role"] in ("system", "user"):
+            turn = turn | {"content": f"{moved.pop()['content']}\n\n{turn['content']}"}
+        moved.append(turn | {"role": "user"} if turn["role"] == "system" else turn)
+    return moved
+
+
+def _preamble_in_thinking(turn: Message) -> list[Message]:
+    """gpt-oss's template has one place for all that came before a call."""
+    thinking = turn.get("thinking")
+    return [
+        turn | {"content": "", "thinking": f"{thinking}\n\n{turn['content']}"} if thinking else turn
+    ]
+
+
+def _preamble_apart(turn: Message) -> list[Message]:
+    return [{"role": turn["role"], "content": turn["content"]}, turn | {"content": ""}]
+
+
+_SYSTEM_FORMS = (list, _with_one_system_turn, _with_no_system_turn)
+# What may become of the text before a call, which many templates leave out. With None, the
+# calls and their results become text too.
+_PREAMBLE_FORMS = (lambda turn: [turn], _preamble_in_thinking, _preamble_apart, None)
+
+
+def _supply_what_is_dropped(
+    turns: list[Message], tools: Tools, capabilities: TemplateCapabilities, as_text: bool
 ) -> tuple[list[Message], Tools]:
     """Write into the turns whatever the template would not show. Gives the tools left to it."""
     if any("tool_calls" in turn or turn["role"] == "tool" for turn in turns):
         # A template may print any role that it is given, though its model has never seen it.
-        knows_tools = capabilities.shows_tools or capabilities.format is not None
+        knows_tools = not as_text and (capabilities.shows_tools or capabilities.format is not None)
         if not (knows_tools and capabilities.shows_calls):
             turns = [_with_calls_as_text(turn, tools, capabilities) for turn in turns]
         elif not capabilities.shows_parallel_calls:
@@ -61,12 +166,27 @@ def supply_what_is_dropped(
     return turns, tools
 
 
-def with_descriptions(tools: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
-    """For a template that fails on a tool without one."""
-    return [{**tool, "function": {"description": "", **tool["function"]}} for tool in tools]
+def _with_inlined_schema(tool: Mapping[str, Any], types_unions: bool) -> Mapping[str, Any]:
+    function = as_schema(tool.get("function"))
+    if not isinstance(parameters := function.get("parameters"), Mapping):
+        return tool
+    schema = inlined(parameters, types_unions=types_unions)
+    return {**tool, "function": {**function, "parameters": schema}}
 
 
-def in_strict_form(turns: list[Message]) -> list[Message]:
+def _for_a_fussy_template(tool: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Some fail without a description, or on an enum's default that is no string."""
+    function = {"description": "", **as_schema(tool.get("function"))}
+    schema = as_schema(function.get("parameters"))
+    if properties := dict(as_schema(schema.get("properties"))):
+        for name, own in properties.items():
+            if "enum" in as_schema(own) and not isinstance(own.get("default", ""), str):
+                properties[name] = {**own, "default": to_json(own["default"])}
+        function["parameters"] = {**schema, "properties": properties}
+    return {**tool, "function": function}
+
+
+def _in_strict_form(turns: list[Message]) -> list[Message]:
     """For a template that insists on alternating roles, on no empty turn, or on Mistral's ids."""
     strict: list[Message] = []
     contents: list[list[str]] = []
@@ -92,9 +212,10 @@ def _past_call(call: Any, where: str) -> dict[str, Any]:
         case {"function": {"name": str()} as function} as fields:
             arguments = function.get("arguments") or {}
             if isinstance(arguments, str):
-                # What another model wrote need not be JSON. It is then shown as a string.
                 with suppress(ValueError, RecursionError):
                     arguments = json.loads(arguments)
+            # What another model wrote need not be an object, but templates take nothing else.
+            arguments = arguments if isinstance(arguments, Mapping) else {"input": arguments}
             return {"type": "function", **fields, "function": {**function, "arguments": arguments}}
     raise RequestError(f"{where}: each call needs a function with a name")
 
@@ -141,7 +262,7 @@ def _with_tools_as_text(
         lines, turns = [turns[0]["content"], "", *lines], turns[1:]
     if capabilities.shows_system or not turns:
         return [{"role": "system", "content": "\n".join(lines)}, *turns]
-    return [turns[0] | {"content": "\n".join([*lines, "", turns[0]["content"]])}, *turns[1:]]
+    return _with_no_system_turn([{"role": "system", "content": "\n".join(lines)}, *turns])
 
 
 def _one_call_a_turn(turns: list[Message]) -> list[Message]:

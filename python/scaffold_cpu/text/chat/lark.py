@@ -70,3 +70,9 @@ def regex(pattern: str) -> str:
     escapes = {"/": r"\/", "\n": r"\n"}
     escaped = re.sub(r"\\.|[/\n]", lambda match: escapes.get(match[0], match[0]), pattern)
     return f"/(?:{escaped})/"
+
+
+def any_of(options: list[str]) -> str:
+    """An empty one stands for nothing written."""
+    written = " | ".join(filter(None, options))
+    return written and f"({written}){'' if all(options) else '?'}"

@@ -10,7 +10,7 @@ from scaffold_cpu.records import FunctionCall, ToolCall
 
 from ..thinking import THINK, Markers, ends_in_thinking, may_think
 from ..tokenizer import Tokenizer
-from .formats.base import CallFormat
+from .formats.base import CallFormat, from_json
 from .reader import Mismatch, Reader, Reading, begun_length
 from .tools import ToolUse
 
@@ -142,9 +142,15 @@ class ReplyParser:
     def _read_block(self, reader: Reader) -> Reading[list[FunctionCall]]:
         yield from reader.skip(self._format.calls.start)
         try:
-            return (yield from self._format.calls.read(reader, self._format.use))
+            calls = yield from self._format.calls.read(reader, self._format.use)
+            return calls if all(map(self._fits, calls)) else []
         except Mismatch:
             return []
+
+    def _fits(self, call: FunctionCall) -> bool:
+        """A parameter that its tool does not take is the sign of a call that was misread."""
+        tool = self._format.use.find(call.name)
+        return tool is not None and (tool.strict or tool.takes(from_json(call.arguments)))
 
     def _accept(self, calls: list[FunctionCall]) -> None:
         self.tool_calls += [ToolCall(function=call) for call in calls]
@@ -178,7 +184,10 @@ class ChannelParser(ReplyParser):
             else:
                 yield from reader.pass_on(lambda _: None, until=body)
                 yield from reader.skip(body)
-                if name == "analysis":
+                if "to=" in (header := reader.since_mark()):
+                    # It is addressed to a tool that we do not know, so it is no answer.
+                    self._content.add(header)
+                elif name == "analysis":
                     yield from self._read_thinking()
                     continue
             if (yield from reader.pass_on(self._content.add, until=self._format.spelling.end)):

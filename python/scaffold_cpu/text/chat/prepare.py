@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,7 +12,7 @@ from ..control_tokens import ChatPrompt, Guard
 from ..thinking import HARMONY, markers_of
 from ..tokenizer import Tokenizer
 from . import conversation
-from .capabilities import Message, Render, TemplateCapabilities, Tools
+from .capabilities import Message, TemplateCapabilities, Tools
 from .formats import HERMES
 from .lark import ANY_TEXT, SOME_TEXT, Lark, regex
 from .parser import ChannelParser, ReplyFormat, ReplyParser, ThinkingState, thinking_of
@@ -57,32 +56,15 @@ def prepare_chat(
     use = read_tool_use(tools, tool_choice, parallel_tool_calls)
     offered = tools_to_show(tools, use)
     options = _template_options(chat_template_kwargs)
-    template = tokenizer._choose_template(options.pop("chat_template"), has_tools=bool(offered))
-    guard = Guard(tokenizer, template, allow_special_tokens=allow_special_tokens)
-    options = guard.options(options)
-
-    def render(turns: list[Message], tools: Tools, **changes: Any) -> str:
-        return tokenizer._render(template, turns, tools, options | changes)
-
-    turns = guard.messages(conversation.for_template(messages))
-    capabilities = TemplateCapabilities(
-        lambda turns, tools: render(turns, tools, continue_final_message=False),
-        [turn for turn in turns[:1] if turn["role"] == "system"],
-        offers_tools=bool(offered),
-        has_token=lambda token: tokenizer.token_to_id(token) is not None,
+    template, guard, capabilities, marked = _rendered(
+        tokenizer, messages, offered, options, allow_special_tokens
     )
-    turns, shown = conversation.supply_what_is_dropped(turns, guard.data(offered), capabilities)
-    if shown and capabilities.format is None and not use.required:
+    if offered and capabilities.shows_tools and capabilities.format is None and not use.required:
         warnings.warn(
             "this chat template's tool calls are in an unknown format, so they stay in the "
             'text; tool_choice="required" works with any model',
             stacklevel=3,
         )
-    try:
-        marked = _render_somehow(render, turns, shown)
-    except RequestError as error:
-        raise guard.explain(error) from None
-
     if options["add_generation_prompt"] and marked.endswith("<turn|>\n"):
         # Gemma 4's template opens no turn after results, though it closes one that had text.
         marked += "<|turn>model\n"
@@ -109,16 +91,47 @@ def prepare_chat(
     )
 
 
-def _render_somehow(render: Render, turns: list[Message], tools: Tools) -> str:
+def render_chat(
+    tokenizer: Tokenizer,
+    messages: Sequence[Mapping[str, Any]],
+    options: Mapping[str, Any],
+    *,
+    allow_special_tokens: bool,
+) -> ChatPrompt:
+    """`apply_chat_template`, under a guard and with nothing left out."""
+    options = {"add_generation_prompt": False, "continue_final_message": False, **options}
+    tools = options.pop("tools", None)
+    _, guard, _, marked = _rendered(tokenizer, messages, tools, options, allow_special_tokens)
+    return guard.prompt(marked)
+
+
+def _rendered(
+    tokenizer: Tokenizer,
+    messages: Sequence[Mapping[str, Any]],
+    tools: Tools,
+    options: Mapping[str, Any],
+    allow_special_tokens: bool,
+) -> tuple[str, Guard, TemplateCapabilities, str]:
+    """The template, and what it makes of the conversation, with the guard's marks still in it."""
+    template = tokenizer._choose_template(options.get("chat_template"), has_tools=bool(tools))
+    guard = Guard(tokenizer, template, allow_special_tokens=allow_special_tokens)
+    variables = guard.options({k: v for k, v in options.items() if k != "chat_template"})
+
+    def render(turns: list[Message], tools: Tools, **changes: Any) -> str:
+        return tokenizer._render(template, turns, tools, variables | changes)
+
+    turns = guard.messages(conversation.for_template(messages))
+    capabilities = TemplateCapabilities(
+        lambda turns, tools: render(turns, tools, continue_final_message=False),
+        [turn for turn in turns[:1] if turn["role"] == "system"],
+        offers_tools=bool(tools),
+        has_token=lambda token: tokenizer.token_to_id(token) is not None,
+    )
     try:
-        return render(turns, tools)
-    except RequestError:
-        tools = tools and conversation.with_descriptions(tools)
-        with suppress(RequestError):
-            return render(turns, tools)
-        with suppress(RequestError):
-            return render(conversation.in_strict_form(turns), tools)
-        raise
+        marked = conversation.shown_whole(render, turns, guard.data(tools), capabilities)
+    except RequestError as error:
+        raise guard.explain(error) from None
+    return template, guard, capabilities, marked
 
 
 def _template_options(given: Mapping[str, Any] | None) -> dict[str, Any]:

@@ -1,10 +1,13 @@
 """Reads the tools of a request, and which of them the reply may or must call."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import Any
 
 from scaffold_cpu._native import RequestError
+
+from .schemas import Schema, has_a_place_for, variants_of
 
 ToolChoice = str | Mapping[str, Any]
 
@@ -14,6 +17,13 @@ class Tool:
     name: str
     parameters: Mapping[str, Any]
     strict: bool
+
+    @cached_property
+    def variants(self) -> list[Schema]:
+        return variants_of(self.parameters)
+
+    def takes(self, names: Iterable[str]) -> bool:
+        return any(map(partial(has_a_place_for, set(names)), self.variants))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -13,6 +13,7 @@ from scaffold_cpu.records import FunctionCall
 
 from ..lark import Lark
 from ..reader import Mismatch, Reader, Reading
+from ..schemas import DEFINITIONS, Schema, as_schema, properties_of, required_in, target_of
 from ..tools import Tool, ToolUse
 
 # Templates print past arguments with Python's `str`, and models follow them.
@@ -20,8 +21,7 @@ PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 
 Function = Mapping[str, Any]
 """A past call: its `name`, and its `arguments` as a value."""
-_DEFINITIONS = ("$defs", "definitions")
-_ANNOTATIONS = ("title", "description", "default", "examples", "deprecated", *_DEFINITIONS)
+_ANNOTATIONS = ("title", "description", "default", "examples", "deprecated", *DEFINITIONS)
 _TYPES = {str: "string", bool: "boolean", int: "number", float: "number", list: "array"}
 # References can form a loop, or double the branches at each level.
 _MAX_STEPS = 256
@@ -122,37 +122,32 @@ class Parameter:
             case {"type": list(kinds), **rest} if "enum" not in rest:
                 yield from ({**rest, "type": kind} for kind in kinds)
             case {"anyOf": list(options), **rest} | {"allOf": [_] as options, **rest}:
-                yield from ({**rest, **_as_schema(option)} for option in options)
+                yield from ({**rest, **as_schema(option)} for option in options)
             case {"oneOf": list(options), **rest}:
                 # The keyword is kept, so that the branch is not taken for plain text.
-                yield from ({**rest, **_as_schema(option), "oneOf": None} for option in options)
+                yield from ({**rest, **as_schema(option), "oneOf": None} for option in options)
             case {"$ref": str(path), **rest}:
-                group, _, name = path.removeprefix("#/").partition("/")
-                if target := _as_schema(self.schema.get(group)).get(name):
-                    yield {**_as_schema(target), **rest}
+                if target := target_of(path, self.schema):
+                    yield {**target, **rest}
 
 
-def parameters_of(schema: Mapping[str, Any]) -> dict[str, Parameter]:
-    required = schema.get("required")
-    names = [name for name in required if isinstance(name, str)] if type(required) is list else []
-    properties = dict(_as_schema(schema.get("properties")))
-    properties |= {n: schema.get("additionalProperties") for n in names if n not in properties}
-    definitions = {key: schema[key] for key in _DEFINITIONS if key in schema}
+def parameters_of(tool: Tool, variants: list[Schema]) -> dict[str, Parameter]:
+    definitions = {key: tool.parameters[key] for key in DEFINITIONS if key in tool.parameters}
+    required = set(required_in(variants))
     return {
-        name: Parameter({**definitions, **_as_schema(own)}, name in names)
-        for name, own in properties.items()
-        if own is not False
+        name: Parameter(definitions | own, name in required)
+        for name, own in properties_of(variants).items()
     }
 
 
-def separate_parameters(tool: Tool) -> dict[str, Parameter]:
-    """For a format that enforces each argument by itself."""
+def separate_parameters(tool: Tool) -> list[dict[str, Parameter]]:
+    """Those of each variant, for a format that enforces each argument by itself."""
     if tool.strict and (joint := [key for key in _JOINT_KEYWORDS if key in tool.parameters]):
         raise RequestError(
             f"the tool {tool.name!r}: {joint[0]} cannot be enforced at the top of its parameters, "
             "in this model's format of calls"
         )
-    return parameters_of(tool.parameters)
+    return [parameters_of(tool, [variant]) for variant in tool.variants]
 
 
 def texts_of(branch: Mapping[str, Any]) -> str:
@@ -177,7 +172,3 @@ def _is_plain_text(branch: dict[str, Any]) -> bool:
             lengths = ("minLength", "maxLength")
             return all(key in lengths and type(value) is int for key, value in rest.items())
     return False
-
-
-def _as_schema(value: object) -> Mapping[str, Any]:
-    return value if isinstance(value, Mapping) else {}

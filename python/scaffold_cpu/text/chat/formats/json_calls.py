@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from scaffold_cpu._native import lark_literal
@@ -10,6 +10,7 @@ from scaffold_cpu.records import FunctionCall
 
 from ..lark import Lark
 from ..reader import Mismatch, Reader, Reading
+from ..schemas import DEFINITIONS, Schema, takes_others, variants_of
 from ..tools import Tool, ToolUse
 from .base import CallFormat, Function, from_json, to_json
 
@@ -187,14 +188,20 @@ def _any_object(lark: Lark, use: ToolUse, key: str = "arguments") -> str:
 def _arguments(lark: Lark, tool: Tool, use: ToolUse) -> str:
     if not use.holds_to_schema(tool):
         return lark.json({"type": "object"})
-    # A schema allows properties that it does not list, but a function takes no such arguments.
     schema = {"type": "object", **tool.parameters}
-    listed, required = schema.get("properties"), schema.get("required", [])
-    if (
-        isinstance(listed, Mapping)
-        and isinstance(required, list)
-        and all(isinstance(name, str) and name in listed for name in required)
-        and not any(keyword in schema for keyword in _COMBINATORS)
-    ):
-        schema.setdefault("additionalProperties", False)
+    if not any(keyword in schema for keyword in _COMBINATORS):
+        schema = _closed(schema)
+    elif not tool.strict:
+        definitions = {key: schema[key] for key in DEFINITIONS if key in schema}
+        schema = definitions | {"anyOf": [_closed({"type": "object", **v}) for v in tool.variants]}
     return lark.json(schema, exact=tool.strict)
+
+
+def _closed(schema: Schema) -> Schema:
+    """A schema allows properties that it does not list, but a function takes no such arguments."""
+    (variant,) = variants_of(schema)
+    if takes_others(variant) or "additionalProperties" in schema:
+        return schema
+    unlisted = dict.fromkeys(variant.get("required", ()), True)
+    properties = {**variant["properties"], **unlisted, **variant["properties"]}
+    return schema | {"properties": properties, "additionalProperties": False}

@@ -11,7 +11,7 @@ from typing import Any
 from scaffold_cpu._native import lark_literal
 from scaffold_cpu.records import FunctionCall
 
-from ..lark import ANY_TEXT, Lark
+from ..lark import ANY_TEXT, Lark, any_of
 from ..reader import Mismatch, Reader, Reading
 from ..tools import Tool, ToolUse
 from .base import (
@@ -48,6 +48,8 @@ def read_members(reader: Reader, equals: str, closing: str, depth: int = 0) -> R
         key = (yield from _read_string(reader)) or to_json((yield from reader.run(_KEY)).strip())
         yield from reader.space()
         yield from reader.expect(equals)
+        if key in members:
+            raise Mismatch
         members[key] = yield from _read_value(reader, depth + 1)
     return "{" + ", ".join(f"{key}: {value}" for key, value in members.items()) + "}"
 
@@ -143,12 +145,13 @@ class _Keywords(CallFormat):
         return names
 
     def _show_call(self, call: Function) -> str:
-        given = call["arguments"]
-        arguments = self._show_members(given if isinstance(given, Mapping) else {"input": given})
+        arguments = self._show_members(call["arguments"])
         return f"{call['name']}{self.opening}{arguments}{self.closing}"
 
     def _show_members(self, members: Mapping[str, Any]) -> str:
-        return self.comma.join(f"{k}{self.equals}{self._show_value(v)}" for k, v in members.items())
+        keys = (key if _SCALAR.fullmatch(key) else self._show_value(key) for key in members)
+        values = map(self._show_value, members.values())
+        return self.comma.join(map(self.equals.join, zip(keys, values, strict=True)))
 
     def _read_call(self, reader: Reader, use: ToolUse) -> Reading[FunctionCall]:
         if (tool := use.find((yield from reader.run(_NAME)).strip())) is None:
@@ -171,8 +174,13 @@ class _Keywords(CallFormat):
             text = self._enforce_value(lark, Parameter({"type": "string"}, False), exact=False)
             member = lark.rule(f"/[\\w-]+{self.equals}/ ({text} | {lark.json({})})")
             return f"({member} ({comma} {member})*)?"
+        return any_of(
+            [self._enforce_variant(lark, tool, each) for each in separate_parameters(tool)]
+        )
+
+    def _enforce_variant(self, lark: Lark, tool: Tool, parameters: dict[str, Parameter]) -> str:
         # From the last to the first: what may come if nothing has been written yet, and otherwise.
-        parameters, at_first, later = separate_parameters(tool), "", ""
+        comma, at_first, later = lark_literal(self.comma), "", ""
         for name in reversed(self._order(list(parameters))):
             value = self._enforce_value(lark, parameters[name], exact=tool.strict)
             member = lark.rule(f"{lark_literal(name + self.equals)} ({value})")

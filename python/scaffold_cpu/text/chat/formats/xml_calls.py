@@ -1,13 +1,13 @@
 """The format of Qwen3.5 and Qwen3-Coder. Its strings are bare, so types come from the schema."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 
 from scaffold_cpu._native import lark_literal
 from scaffold_cpu.records import FunctionCall
 
-from ..lark import ANY_TEXT, Lark
+from ..lark import ANY_TEXT, Lark, any_of
 from ..reader import Mismatch, Reader, Reading
 from ..tools import Tool, ToolUse
 from .base import (
@@ -26,6 +26,7 @@ from .base import (
 _FUNCTION, _FUNCTION_END = "<function=", "</function>"
 _PARAMETER, _PARAMETER_END = "<parameter=", "</parameter>"
 _NAME = re.compile(r"[^<>\n]*")
+_TAG = re.compile(rf"{_PARAMETER}([^<>\n]*)>|{_FUNCTION_END}\s*</tool_call>")
 
 
 class TaggedXml(CallFormat):
@@ -39,8 +40,7 @@ class TaggedXml(CallFormat):
         lines = []
         for call in calls:
             lines += [self.start, f"{_FUNCTION}{call['name']}>"]
-            given = call["arguments"]
-            for key, value in (given if isinstance(given, Mapping) else {"input": given}).items():
+            for key, value in call["arguments"].items():
                 text = value if isinstance(value, str) else to_json(value)
                 lines += [f"{_PARAMETER}{key}>", text, _PARAMETER_END]
             lines += [_FUNCTION_END, self.end]
@@ -52,11 +52,16 @@ class TaggedXml(CallFormat):
         while not calls or (yield from reader.sees(_FUNCTION)):
             if (tool := use.find((yield from _read_tag(reader, _FUNCTION)))) is None:
                 raise Mismatch
-            parameters, members = parameters_of(tool.parameters), {}
+            parameters, members = parameters_of(tool, tool.variants), {}
             yield from reader.space()
             while not (yield from reader.skip(_FUNCTION_END)):
                 key = yield from _read_tag(reader, _PARAMETER)
-                members[key] = _as_json((yield from _read_value(reader)), parameters.get(key))
+                value = yield from _read_value(reader)
+                # Where an end tag is missing, a value swallows the next argument or the next call.
+                swallowed = (found[1] in (None, *parameters) for found in _TAG.finditer(value))
+                if key in members or any(swallowed):
+                    raise Mismatch
+                members[key] = _as_json(value, parameters.get(key))
             arguments = ", ".join(f"{to_json(key)}: {value}" for key, value in members.items())
             calls.append(FunctionCall(tool.name, f"{{{arguments}}}"))
             yield from reader.space()
@@ -106,12 +111,14 @@ def _arguments(lark: Lark, tool: Tool, use: ToolUse) -> str:
     opening = f'"\\n" {lark_literal(_PARAMETER)}'
     if not use.holds_to_schema(tool):
         return f"({opening} /[^<>\\n]+>\\n/ {_bare(lark, [ANY_TEXT])})*"
-    arguments = []
-    for name, parameter in separate_parameters(tool).items():
-        tag = lark_literal(f"{name}>\n")
-        value = _value(lark, parameter, exact=tool.strict)
-        arguments.append(f"({opening} {tag} {value}){'' if parameter.required else '?'}")
-    return " ".join(arguments)
+
+    def argument(name: str, parameter: Parameter) -> str:
+        tag, value = lark_literal(f"{name}>\n"), _value(lark, parameter, exact=tool.strict)
+        return f"({opening} {tag} {value}){'' if parameter.required else '?'}"
+
+    return any_of(
+        [" ".join(map(argument, each, each.values())) for each in separate_parameters(tool)]
+    )
 
 
 def _value(lark: Lark, parameter: Parameter, *, exact: bool) -> str:
