@@ -58,7 +58,7 @@ PRINTS = {
     "docs/install.md": [r"(?i)threads\W+\d"],
     "docs/method-results.md": [r"\nbeam of 3 against vote of 3: wins ", REPORT],
     "docs/methods.md": [ANSWER, r"\nScores: [01]\.", "", ANSWER],
-    "docs/scaffolding.md": [r"\b43\b", "Rotterdam"],
+    "docs/scaffolding.md": [r"\b43\b", "", "Rotterdam"],
     "docs/scaling.md": [r"(?s)^Ranks: 2\..*France is Paris", r"^\[\d+, \d+\]\n$"],
     "docs/server.md": ["", r"\b42\b"],
     "docs/structured-output.md": [

@@ -1,9 +1,13 @@
+import base64
 import json
+import re
 import shutil
+import zlib
 from pathlib import Path
 
 import pytest
 from scaffold_cpu.cli import main
+from scaffold_cpu.evaluation import evaluate
 from view.test_page import unpacked
 
 RELEASED = Path(__file__).parents[1] / "release" / "01a0aad"
@@ -79,3 +83,14 @@ def test_a_file_that_cannot_be_shown_is_named_and_no_page_is_left(old, tmp_path,
         error = capsys.readouterr().err
         assert str(path) in error and cause in error
     assert list(tmp_path.iterdir()) == [old]
+
+
+def test_a_page_names_no_folder(tiny_dir, tmp_path):
+    options = {"sampling_params": {"max_tokens": 1}, "output": tmp_path / "run"}
+    evaluate([{"question": "Q", "answer": 1}], tiny_dir, **options)
+
+    assert main(["view", str(tmp_path / "run"), "--output", str(tmp_path / "page.html")]) == 0
+
+    packed = re.findall(r"[A-Za-z0-9+/]{80,}={0,2}", (tmp_path / "page.html").read_text())
+    text = "".join(zlib.decompress(base64.b64decode(each)).decode() for each in packed)
+    assert tiny_dir.name in text and str(tiny_dir.parent) not in text

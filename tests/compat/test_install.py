@@ -127,6 +127,17 @@ def test_a_reward_controller_gets_torch_logits_and_the_replacements_tokenizer(
     assert losses[0] < losses[1]
 
 
+def test_upstreams_other_sampling_fields_are_taken_only_at_their_defaults():
+    process = run_python("""
+        from scaffold_cpu.compat import install
+        install()
+        from tensorrt_llm import SamplingParams
+        SamplingParams(n=2, best_of=2, add_special_tokens=True, detokenize=True)
+        SamplingParams(bad=["word"])
+    """)
+    assert "RequestError: bad=['word'] is not supported" in process.stderr
+
+
 def test_installing_changes_none_of_our_classes():
     process = run_python("""
         import inspect, scaffold_cpu, scaffold_cpu.scaffolding as scaffolding

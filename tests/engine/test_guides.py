@@ -282,3 +282,9 @@ def test_no_chain_of_references_or_rules_kills_the_process(model_dir):
 
     assert process.returncode == 0, process.stderr
     assert process.stdout.split() == ["{", "refused", "refused", "x", "x"]
+
+
+def test_the_bounds_of_int64_are_taken(tiny_llm):
+    schema = {"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}
+    params = SamplingParams(max_tokens=30, guided_decoding=GuidedDecodingParams(json=schema))
+    assert abs(int(tiny_llm.generate("a", params).outputs[0].text)) < 2**63

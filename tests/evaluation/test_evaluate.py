@@ -194,8 +194,8 @@ def test_other_weights_at_the_same_path_are_refused(model, resume, tmp_path, lim
     assert (tmp_path / "run").read_bytes() == before
 
 
-@pytest.mark.parametrize("fact", ["isa", "build"])
-def test_another_build_or_instruction_set_gets_a_warning(resume, tmp_path, caplog, fact):
+@pytest.mark.parametrize("fact", ["isa", "arithmetic"])
+def test_other_arithmetic_or_another_instruction_set_gets_a_warning(resume, tmp_path, caplog, fact):
     now, path = resume(1).run.engine[fact], tmp_path / "run"
     resume(2)
     assert not caplog.text

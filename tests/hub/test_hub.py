@@ -32,7 +32,7 @@ GGUF_FILES = [
     "mmproj-f16.gguf",
     "tiny-Q8_0.gguf",
     "imatrix/tiny-Q8_0.gguf",
-    "mtp-tiny-Q4_0.gguf",
+    *(f"{head}-tiny-Q4_0.gguf" for head in ("mtp", "eagle3", "dflash", "dspark")),
     "Q2_K/tiny-00001-of-00002.gguf",
 ]
 
@@ -375,3 +375,11 @@ def test_a_download_shows_progress_once_and_sends_no_telemetry(hub, tmp_path):
     assert warm == ""
     sent = {item.split("/")[0] for agent in hub.user_agents for item in agent.split("; ")}
     assert sent <= {"unknown", "hf_hub", "python"}
+
+
+@pytest.mark.parametrize("file", ["hf_quant_config.json", "adapter_config.json"])
+def test_what_its_listing_shows_to_be_unusable_is_not_downloaded(hub, tmp_path, file):
+    hub.repos[REPO][file] = b"{}"
+    with pytest.raises(ModelLoadError, match=file):
+        LLM(REPO)
+    assert not list(tmp_path.glob("cache/**/*.safetensors"))

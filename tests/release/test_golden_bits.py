@@ -1,13 +1,15 @@
 """A seeded request gives the recorded bits, on each instruction set that this CPU has."""
 
+import hashlib
 import json
 
 import pytest
 from release.golden_bits import FOLDER, MODELS
+from scaffold_cpu.engine.identity import ARITHMETIC_VERSION
 from support.waiting import run_python
 
 # AVX-VNNI computes the same integers as AVX2.
-RECORDS = {"portable": "portable", "avx2": "avx2", "avxvnni": "avx2", "neon": "neon"}
+RECORDS = {"portable": "portable", "avx2": "avx2", "avxvnni": "avx2"}
 RECORDS |= {file.stem: file.stem for file in FOLDER.glob("*.json")}
 
 
@@ -26,3 +28,11 @@ def test_tokens_and_logprobs_are_the_recorded_ones(isa):
 
     recorded = json.loads((FOLDER / f"{RECORDS[isa]}.json").read_text())
     assert json.loads(process.stdout) == {name: [isa, recorded[name]] for name in MODELS}
+
+
+def test_new_bits_need_a_new_version_of_the_arithmetic():
+    """Or a sample store would replay the old ones."""
+    digests = {1: {"portable": "a336df55bf2fa7f7", "avx2": "b34c501f1cbfd5f9"}}[ARITHMETIC_VERSION]
+    for name, digest in digests.items():
+        bits = json.dumps(json.loads((FOLDER / f"{name}.json").read_text()), sort_keys=True)
+        assert hashlib.sha256(bits.encode()).hexdigest()[:16] == digest

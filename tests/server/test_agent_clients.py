@@ -5,6 +5,7 @@ import json
 from contextlib import closing
 
 import pytest
+from pydantic import BaseModel
 from support.serving import MODEL, serving
 
 pytestmark = pytest.mark.heavy
@@ -100,3 +101,36 @@ def test_pydantic_ai(door_code, loop, stream):
             return await result.get_output()
 
     assert CODE in loop.run_until_complete(run())
+
+
+class Room(BaseModel):
+    name: str
+    floor: int
+
+
+@pytest.mark.parametrize("library", ["agents", "pydantic_ai"])
+def test_nested_arguments_in_parallel_calls(loop, library):
+    codes = {("cedar", 2): "4817", ("birch", 3): "9052"}
+    question = "I need two door codes at once: room Cedar on floor 2, and room Birch on floor 3."
+
+    def door_code(room: Room, building: str | None = None) -> str:
+        """Look up the door code of one room."""
+        return codes[room.name.lower(), room.floor]
+
+    if library == "agents":
+        from agents import Agent, ModelSettings, Runner, function_tool, set_tracing_disabled
+
+        set_tracing_disabled(True)
+        tools, settings = [function_tool(door_code)], ModelSettings(temperature=0)
+        agent = Agent(name="Porter", model=MODEL, tools=tools, model_settings=settings)
+        result = loop.run_until_complete(Runner.run(agent, question))
+        text, turns = result.final_output, [each.output for each in result.raw_responses]
+    else:
+        from pydantic_ai import Agent
+
+        agent = Agent(f"openai:{MODEL}", tools=[door_code], model_settings={"temperature": 0})
+        result = loop.run_until_complete(agent.run(question))
+        text, turns = result.output, [each.parts for each in result.all_messages()[1:]]
+
+    assert len(turns[0]) == 2, turns[0]
+    assert all(code in text for code in codes.values()), text

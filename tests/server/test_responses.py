@@ -46,7 +46,7 @@ def test_a_response_is_what_the_chat_route_gives(server):
     ]
     assert response.usage.input_tokens == chat.usage.prompt_tokens
     assert response.usage.output_tokens == chat.usage.completion_tokens
-    assert response.usage.input_tokens_details.cached_tokens > 0
+    assert response.usage.input_tokens_details.cached_tokens == 0  # It is under 32 tokens long.
 
 
 def test_a_response_that_is_cut_off_says_so(tiny_server):
@@ -115,7 +115,7 @@ def test_output_sent_back_with_a_result_is_the_same_conversation_as_in_chat(call
 
     # Only the same tokens are found in the cache.
     assert usage.input_tokens == chat.usage.prompt_tokens
-    assert usage.input_tokens_details.cached_tokens == usage.input_tokens - 1
+    assert usage.input_tokens_details.cached_tokens == (usage.input_tokens - 1) // 32 * 32
 
 
 @pytest.mark.parametrize(
@@ -196,3 +196,30 @@ def test_a_response_can_be_the_outcome_of_a_vote(tiny_server, stream):
     votes = response.strategy_metadata["votes"]
     assert response.output_text == f"It is {votes[0][0]}"
     assert sum(count for _, count in votes) == 5
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("kind", ["namespace", "custom"])
+def test_the_tools_that_a_client_runs_are_called_and_taken_back(server, kind, stream):
+    tool = {"type": "custom", "name": "note", "description": "Leave a note of one word."}
+    if kind == "namespace":
+        tool = {"type": kind, "name": "sums", "description": "Arithmetic.", "tools": TOOLS[:1]}
+    options = {"tools": [tool], "parallel_tool_calls": False, "max_output_tokens": 200}
+
+    response = respond(server, tool_choice="required", stream=stream, **options)
+
+    (call,) = (list(response)[-1].response if stream else response).output
+    if kind == "custom":
+        assert (call.type, call.name, type(call.input)) == ("custom_tool_call", "note", str)
+    else:
+        assert (call.name, call.namespace, [*json.loads(call.arguments)]) == (
+            "add",
+            "sums",
+            [*"ab"],
+        )
+    result = {"type": f"{call.type}_output", "call_id": call.call_id, "output": "Done."}
+    again = respond(server, [*ASK, call, result], **options | {"max_output_tokens": 1})
+    assert (
+        again.usage.input_tokens
+        > respond(server, **options | {"max_output_tokens": 1}).usage.input_tokens
+    )

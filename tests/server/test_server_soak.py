@@ -21,8 +21,11 @@ POOL_PAGES = 12
 # The allocator keeps some of what it has freed, whatever the number of requests.
 MEMORY_SLACK = 32 << 20
 CHAT, COMPLETE, RESPOND = "/v1/chat/completions", "/v1/completions", "/v1/responses"
-FATES = ["whole"] * 16 + ["stream"] * 12 + ["drop"] * 6 + ["leave"] * 3 + ["bad"] * 2 + ["stall"]
+FATES = ["whole"] * 16 + ["stream"] * 12 + ["drop"] * 6 + ["leave"] * 3 + ["bad"] * 4 + ["stall"]
 FAULTS = [{"temperature": -1.0}, {"stop": [""]}, {"guided_decoding": {"regex": "("}}, {"x": 0}]
+FAULTS += [{"stop": [0] * 100_000}, {"guided_decoding": {"regex": "a?" * 50_000}}]
+FAULTS += [{"guided_decoding": {"json": {"properties": dict.fromkeys(range(5000), True)}}}]
+MALFORMED = [b"", b"[" * 200_000, b'{"prompt": "\xff"}', b'{"messages": [{"role": "user"']
 GUIDES = [
     {"regex": "The answer, as you can see, is [0-9]{1,3}"},
     {"choice": ["the first of them", "the second of them"]},
@@ -87,7 +90,9 @@ class Traffic:
         known = self.catalogue[: 4 + len(self.catalogue) * seed // REQUESTS]
         fate, (path, body, alone) = rng.choice(FATES), rng.choice(known)
         if fate == "bad":
-            assert server.call(path, body | rng.choice(FAULTS))[0] == 400
+            faulty = rng.choice([*(body | fault for fault in FAULTS), *MALFORMED])
+            assert server.call(path, faulty)[0] == 400
+            assert server.call("/health")[0] == 200
         elif fate == "stall":
             self.stall()
         elif fate in ("drop", "leave"):
@@ -127,7 +132,7 @@ def endings(server):
     counts = Counter()
     for family in text_string_to_metric_families(server.call("/metrics")[1]):
         for name, labels, value, *_ in family.samples:
-            if name == "scaffold_cpu_requests_total" and labels["route"] != "/metrics":
+            if name == "scaffold_cpu_requests_total" and labels["route"].startswith("/v1/"):
                 counts[labels["status"]] += int(value)
     return counts
 

@@ -78,7 +78,7 @@ def test_a_client_that_keeps_up_may_take_any_time(impatient):
 
 
 def test_a_request_that_never_ends_loses_its_connection(impatient):
-    head = b"POST /v1/completions HTTP/1.1\r\nHost: a\r\n"
+    head = b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\n"
     starts = [b"", head, head + b"Content-Length: 9\r\n\r\n{"]
     clients = [
         socket.create_connection(("127.0.0.1", impatient.port), HANG_SECONDS) for _ in starts

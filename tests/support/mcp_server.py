@@ -55,6 +55,21 @@ def sign_in() -> None:
 
 
 @tools.tool()
+def read_file() -> CallToolResult:
+    """Give a file, as an embedded resource."""
+    file = {"uri": "repo://notes.txt", "text": "The code is 7731."}
+    return CallToolResult(content=[{"type": "resource", "resource": file}])
+
+
+@tools.tool()
+def search() -> None:
+    """Fail with the code that the client's library also uses for a lost connection."""
+    error = UrlElicitationRequiredError([], "no such page")
+    error.error.code = -32000
+    raise error
+
+
+@tools.tool()
 async def stall() -> None:
     """Never answer."""
     await asyncio.Event().wait()

@@ -46,6 +46,12 @@ def add_parser(subparsers: options.Subparsers) -> None:
         help="let web pages from there call the server; may be repeated (default: none)",
     )
     add(
+        "--allow-host",
+        metavar="NAME",
+        action="append",
+        help="a name by which a proxy passes requests on to a loopback server; may be repeated",
+    )
+    add(
         "--sample-store",
         metavar="PATH",
         help="keep greedy and seeded samples there, and replay them (default: keep nothing)",
@@ -73,6 +79,7 @@ def _serve(args: argparse.Namespace) -> None:
         model_name=args.served_model_name or args.model,
         api_key=os.environ.get(_KEY_VARIABLE) if args.api_key is None else args.api_key,
         allowed_origins=tuple(args.allow_origin or ()),
+        allowed_hosts=tuple(name.lower().partition(":")[0] for name in args.allow_host or ()),
         **{name: getattr(args, name) for name in _LIMITS},
     )
     if args.strategy is None and (sampling := options.sampling_options(args)):

@@ -32,12 +32,11 @@ def _view(args: argparse.Namespace) -> None:
     figures = _figures(runs)
     shown = [
         {
-            "name": summary["name"],
-            # Not the whole path: a page is made to be passed on.
+            "name": _without_folders(summary["name"]),
             "source": Path(path).name,
-            "settings": run.settings,
-            "summary": summary,
+            "settings": _without_folders(run.settings),
             "curve": summary.pop("curve"),
+            "summary": _without_folders(summary),
             "results": [
                 # `asdict` would copy every trace.
                 vars(result) | {"samples": list(map(vars, result.samples))}
@@ -48,8 +47,17 @@ def _view(args: argparse.Namespace) -> None:
             with_common_fingerprints(runs).items(), figures["runs"], strict=True
         )
     ]
-    write_page(args.output, page_html(shown, figures["pairs"]))
+    write_page(args.output, page_html(shown, _without_folders(figures["pairs"])))
     print(f"Wrote {one_line(str(args.output))}")
+
+
+def _without_folders(value: Any) -> Any:
+    """A page is made to be passed on, so it has only the last part of a path."""
+    if isinstance(value, dict):
+        return {key: _without_folders(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_without_folders, value))
+    return Path(value).name if isinstance(value, str) and Path(value).is_absolute() else value
 
 
 def _figures(runs: Mapping[str, Run]) -> dict[str, Any]:

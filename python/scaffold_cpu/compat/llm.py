@@ -58,8 +58,19 @@ class Config(SimpleNamespace):
 class SamplingParams(scaffold_cpu.SamplingParams):
     # Upstream's default. Ours is the rest of the context.
     max_tokens: int | None = 32
+    # Upstream's fields that we have only at their defaults.
+    add_special_tokens: bool = True
+    detokenize: bool = True
+    include_stop_str_in_output: bool = False
+    best_of: int | None = None
+    bad: Any = None
+    truncate_prompt_tokens: int | None = None
 
     def __post_init__(self) -> None:
+        for name in SamplingParams.__annotations__.keys() - {"max_tokens"}:
+            allowed = (getattr(SamplingParams, name), *([self.n] if name == "best_of" else []))
+            if getattr(self, name) not in allowed:
+                raise scaffold_cpu.RequestError(f"{name}={getattr(self, name)!r} is not supported")
         # Two spellings that upstream allows.
         if isinstance(self.logprobs, bool):
             self.logprobs = 1 if self.logprobs else None

@@ -9,4 +9,4 @@ from .options import EngineOptions as EngineOptions
 from .options import ModelName as ModelName
 from .protocol import Engine as Engine
 from .protocol import final_step as final_step
-from .store.stored_engine import default_store_path as default_store_path
+from .store.database import default_store_path as default_store_path

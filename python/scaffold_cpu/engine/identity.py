@@ -2,15 +2,17 @@
 
 import hashlib
 import os
-import time
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import xxhash
+
 from scaffold_cpu import _native, records
 from scaffold_cpu._native import ModelLoadError
-from scaffold_cpu.hub import entry_of_weights
+from scaffold_cpu.hub import Location, entry_of_weights
 from scaffold_cpu.text import Tokenizer, loaded_tokenizer
 
 from .options import EngineOptions, ModelFiles
@@ -19,11 +21,10 @@ from .protocol import Engine
 Identity = dict[str, Any]
 
 CACHE_VARIABLE = "SCAFFOLD_CPU_CACHE"
-_CHUNK_BYTES = 1 << 20
-# A file this young could be written again within one tick of its file system's clock.
-_SETTLING_SECONDS = 2.0
-
-_known: dict[str, str] = {}
+# Raise it with any change of arithmetic or sampling. The tests tie it to their golden bits.
+ARITHMETIC_VERSION = 1
+# Small enough to stay in a core's own cache.
+_CHUNK_BYTES = 256 << 10
 
 
 class LoadedModel(NamedTuple):
@@ -58,33 +59,42 @@ def load_model(files: ModelFiles, options: EngineOptions, communicator: Any = No
     )
 
 
-def engine_identity(options: EngineOptions, files: ModelFiles | None = None) -> Identity:
+def engine_identity(
+    options: EngineOptions, files: ModelFiles | None = None, *, by_sha256: bool = False
+) -> Identity:
     """As much as can be known without loading the model, which is downloaded if need be.
 
-    `weights` and `tokenizer` are digests of contents, wherever the files lie.
+    `weights` and `tokenizer` are digests of contents. The results files of 0.1 have them all
+    `by_sha256`, which is too slow to run at each load.
     """
     files = files or options.locate()
+
+    def digest(paths: list[Path], location: Location) -> str:
+        is_on_hub = not os.path.exists(location.name)
+        parts = (_file_digest(path, is_on_hub, by_sha256) for path in paths)
+        return hashlib.sha256(" ".join(parts).encode()).hexdigest()
+
     try:
-        weights, tokenizer = _digest(_weight_files(files)), _digest([_tokenizer_file(files)])
+        weights = digest(_weight_files(files), files.weights)
+        tokenizer = digest([_tokenizer_file(files)], files.vocabulary)
     except OSError as error:
         raise ModelLoadError(f"{error.filename}: {error.strerror}") from error
-    machine = {"build": _build(), "isa": _native.machine_info()[0]}
+    machine = {"arithmetic": ARITHMETIC_VERSION, "isa": _native.machine_info()[0]}
     return {"weights": weights, "tokenizer": tokenizer} | machine | options.that_change_bits()
 
 
-def brief_identity(options: EngineOptions) -> dict[str, str]:
+def brief_identity(options: EngineOptions, *, by_sha256: bool = False) -> dict[str, str]:
     """What the options themselves do not say, short enough for a message to quote."""
     if options.ray_address is None:
-        identity, names = (
-            engine_identity(options),
-            ["weights", "tokenizer", "build", "isa", "ranks"],
-        )
+        identity = engine_identity(options, by_sha256=by_sha256)
+        names = ["weights", "tokenizer", "arithmetic", "isa", "ranks"]
         identity["ranks"] = identity["tensor_parallel_size"]
     else:
         # A cluster's machines have builds of their own, and this one need not have the weights.
         identity, names = {}, ["weights", "tokenizer"]
         with suppress(ModelLoadError):
-            identity = engine_identity(options) if os.path.exists(options.model) else {}
+            if os.path.exists(options.model):
+                identity = engine_identity(options, by_sha256=by_sha256)
     return {name: str(identity[name])[:16] for name in names if name in identity}
 
 
@@ -93,16 +103,6 @@ def cache_folder() -> Path:
     if chosen := os.environ.get(CACHE_VARIABLE):
         return Path(os.path.expanduser(chosen))
     return Path(os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or "~/.cache"), "scaffold_cpu")
-
-
-def _build() -> str:
-    try:
-        if _stamp(_MODULE) == _MODULE_AT_IMPORT:
-            return _file_digest(_MODULE)
-    except OSError:
-        pass
-    # The package was upgraded under this process, which still runs the old code.
-    return f"replaced {_MODULE_AT_IMPORT}"
 
 
 def _stamps(files: ModelFiles) -> list[str] | None:
@@ -127,52 +127,20 @@ def _tokenizer_file(files: ModelFiles) -> Path:
     return path / "tokenizer.json" if path.is_dir() else _native.gguf_parts(path)[0]
 
 
-def _digest(files: list[Path]) -> str:
-    return hashlib.sha256(" ".join(map(_file_digest, files)).encode()).hexdigest()
-
-
 def _stamp(file: Path) -> str:
-    """Differs once the file is written or replaced. Unlike mtime, ctime cannot be set back."""
+    """Tells whether the file was written or replaced while it was being loaded."""
     status = file.stat()
     return f"{status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
 
-def _file_digest(file: Path) -> str:
-    """The SHA-256 of its contents, noted so that gigabytes are not read at every start."""
-    status = file.stat()
-    if status.st_size <= _CHUNK_BYTES or abs(time.time() - status.st_ctime) < _SETTLING_SECONDS:
-        return _read_digest(file)
-    name = hashlib.sha256(os.fsencode(file.resolve())).hexdigest()
-    version = f"{name} {_stamp(file)}"
-    if version not in _known:
-        _known[version] = _noted_digest(file, cache_folder() / "digests" / name, version)
-    return _known[version]
-
-
-def _noted_digest(file: Path, note: Path, version: str) -> str:
-    with suppress(OSError, ValueError):
-        digest, seal = note.read_text("ascii").split()
-        if seal == _seal(version, digest):
-            return digest
-    digest = _read_digest(file)
-    with suppress(OSError):  # Without the note, the next start is only slower.
-        note.parent.mkdir(parents=True, exist_ok=True)
-        note.write_text(f"{digest} {_seal(version, digest)}\n", "ascii")
-    return digest
-
-
-def _seal(version: str, digest: str) -> str:
-    """One comparison rejects a note that is out of date, half written or damaged."""
-    return hashlib.sha256(f"{version} {digest}".encode()).hexdigest()
-
-
-def _read_digest(file: Path) -> str:
-    digest = hashlib.sha256()
-    with file.open("rb") as stream:
-        while chunk := stream.read(_CHUNK_BYTES):
-            digest.update(chunk)
-    return digest.hexdigest()
-
-
-_MODULE = Path(_native.__file__)
-_MODULE_AT_IMPORT = _stamp(_MODULE)
+def _file_digest(file: Path, is_on_hub: bool, by_sha256: bool) -> str:
+    """No timestamp is trusted: a write through a memory map may leave them all as they were."""
+    # The Hub's cache names a large file by its SHA-256.
+    if is_on_hub and re.fullmatch("[0-9a-f]{64}", blob := file.resolve().name):
+        return blob
+    digest: Any = hashlib.sha256() if is_on_hub or by_sha256 else xxhash.xxh3_128()
+    with file.open("rb", buffering=0) as stream:
+        chunk = memoryview(bytearray(_CHUNK_BYTES))
+        while size := stream.readinto(chunk):
+            digest.update(chunk[:size])
+    return str(digest.hexdigest())

@@ -127,6 +127,8 @@ def _pair(name_a: str, a: Run, name_b: str, b: Run) -> Pair:
     # Engines are compared only for one model. An older file records less of its engine.
     if a.engine and b.engine and "model" not in differing:
         known = a.engine.keys() & b.engine.keys()
+        if ("build" in a.engine) != ("build" in b.engine):  # 0.1 hashed local files in another way.
+            known -= {"weights", "tokenizer", "reward_weights"}
         differing = {
             k: v for k, v in differences(a.engine, b.engine).items() if k in known
         } | differing

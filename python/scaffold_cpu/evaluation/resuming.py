@@ -32,7 +32,9 @@ def resumed(
 ) -> Run:
     """The `wanted` run with its file's results, graded anew, or a refusal. No model is loaded."""
     _check_same_run(path, stored, wanted, problems)
-    _check_same_engine(path, stored.engine, engine := experiment.setup.identity())
+    # Only 0.1 recorded its build, and a file goes on with the kind of digest that it began with.
+    engine = experiment.setup.identity(by_sha256="build" in stored.engine)
+    _check_same_engine(path, stored.engine, engine)
     grader, is_plain_vote = experiment.grader, stored.settings.get("strategy") == "vote"
     results = []
     for result in stored.results:
@@ -117,7 +119,7 @@ def _check_same_run(path: Path, stored: Run, wanted: Run, problems: Sequence[Pro
 
 
 def _check_same_engine(path: Path, stored: dict[str, Any], now: dict[str, Any]) -> None:
-    """Other weights are another model. Another build or CPU only rounds differently."""
+    """Other weights are another model. Other arithmetic or another CPU only rounds differently."""
     known = stored.keys() & now.keys()
     changes = {name: pair for name, pair in differences(stored, now).items() if name in known}
     if other_model := [name for name in _THE_MODEL if name in changes]:

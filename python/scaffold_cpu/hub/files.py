@@ -27,6 +27,10 @@ CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
 _SINGLE_FILE = "model.safetensors"
 _SHARD_INDEX = "model.safetensors.index.json"
+_NOT_LOADABLE = {
+    "hf_quant_config.json": "quantised by ModelOpt: choose the original model, or a GGUF file",
+    "adapter_config.json": "a LoRA adapter: merge it with peft's merge_and_unload(), and save that",
+}
 
 
 class HubName(NamedTuple):
@@ -101,6 +105,8 @@ def required_files(repo: str, files: list[str], parts: Needed) -> list[str]:
         required.append(CONFIG)
     if Needed.WEIGHTS in parts:
         required.append(entry_of_weights(files.__contains__))
+        for file in filter(files.__contains__, _NOT_LOADABLE):
+            raise ModelLoadError(f"{repo} has {file}, so it is {_NOT_LOADABLE[file]}")
     if missing := [file for file in required if file not in files]:
         raise MissingFile(_explain_missing(repo, files, missing), missing[0])
     return required
@@ -146,8 +152,8 @@ def pick_gguf(repo: str, files: list[str], tag: str) -> list[str]:
 
 
 def _gguf_files(files: list[str]) -> list[str]:
-    # These files hold an image encoder, or a multi-token prediction layer.
-    is_extra = re.compile(r"mmproj|(^|/)mtp-").search
+    # These files hold an image encoder, a head that drafts tokens, or a quantiser's statistics.
+    is_extra = re.compile(r"mmproj|imatrix\.gguf|(^|/)(mtp|eagle3|dflash|dspark)-").search
     return sorted(file for file in files if file.endswith(".gguf") and not is_extra(file))
 
 

@@ -1,5 +1,6 @@
 """Turns the name of a model into a path on this machine, downloading it if need be."""
 
+import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,7 +9,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from scaffold_cpu._native import ModelLoadError, RequestError
+from scaffold_cpu._native import ModelLoadError, RequestError, Tokenizer
 
 from .files import GENERATION_CONFIG, HubName, Needed, hub_name, suggestion
 from .repository import Repository
@@ -19,6 +20,7 @@ _ADVICE_TYPES = {
     "top_p": (int, float),
     "top_k": (int,),
     "min_p": (int, float),
+    "repetition_penalty": (int, float),
 }
 
 
@@ -84,10 +86,17 @@ def _source(model: str | os.PathLike[str], revision: str | None) -> Path | HubNa
 
 
 def generation_config(model: str | os.PathLike[str], revision: str | None) -> dict[str, Any]:
-    """No weights are fetched."""
-    if is_gguf_on_hub(model):
-        return {}
-    return read_json_object(locate(model, revision, Needed.SETTINGS).path / GENERATION_CONFIG)
+    """No weights are fetched, unless they are in a GGUF file, whose header has the same facts."""
+    path = locate(model, revision, Needed.SETTINGS).path
+    if path.is_dir():
+        return read_json_object(path / GENERATION_CONFIG)
+    try:
+        embedded = Tokenizer(str(path)).embedded_config
+    except ModelLoadError:
+        return {}  # The user may have named another tokenizer. If not, loading will say this.
+    numbers = {name: json.loads(embedded[name]) for name in _ADVICE_TYPES if name in embedded}
+    # The file holds 0.95 as the nearest float of 32 bits.
+    return {name: round(it, 6) if type(it) is float else it for name, it in numbers.items()}
 
 
 def advised_sampling(model: str | os.PathLike[str], revision: str | None) -> dict[str, Any]:

@@ -39,6 +39,8 @@ _FORMAT_PATTERNS = {
     f"uuid{n}": f"^{_HEX}{{8}}-{_HEX}{{4}}-{n}{_HEX}{{3}}-[89abAB]{_HEX}{{3}}-{_HEX}{{12}}$"
     for n in range(1, 9)
 } | dict.fromkeys(("base64", "byte"), f"^({_BASE64}{{4}})*({_BASE64}{{2}}==|{_BASE64}{{3}}=)?$")
+_BOUNDS = {"minimum": -1, "exclusiveMinimum": -1, "maximum": 1, "exclusiveMaximum": 1}
+_EXACT = 2**53 - 1
 # References can form a loop, or double the branches at each level.
 _MAX_STEPS = 256
 
@@ -53,6 +55,7 @@ def make_enforceable(root: Schema) -> None:
     """Change a schema in place. Whatever fits it afterwards fitted it before."""
     for schema in list(_subschemas(root)):
         _drop_idle_keywords(schema)
+        _narrow_bounds(schema)
         _spell_out_format(schema)
         _spell_out_names(schema, root)
         _tell_branches_apart(schema, root)
@@ -77,6 +80,13 @@ def _drop_idle_keywords(schema: Schema) -> None:
             del schema[keyword]
     if schema.get("maxItems") in (0, 1):
         schema.pop("uniqueItems", None)
+
+
+def _narrow_bounds(schema: Schema) -> None:
+    """llguidance takes only bounds that a float holds exactly, which those of int64 are not."""
+    for keyword, sign in _BOUNDS.items():
+        if isinstance(bound := schema.get(keyword), int | float) and sign * bound > _EXACT:
+            schema[keyword] = sign * _EXACT
 
 
 def _spell_out_format(schema: Schema) -> None:

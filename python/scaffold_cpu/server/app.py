@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 from fastapi import FastAPI, Request
@@ -108,8 +109,8 @@ class _Routes:
         self._created = int(time.time())
 
     async def completions(self, request: Request) -> Response:
-        body = self._parse(CompletionBody, request)
-        prompts = body.prompts()
+        body = await self._parse(CompletionBody, request)
+        prompts = await self._threads.if_large(request.state.body, lambda _: body.prompts())
         params = body.sampling_params(
             self._setup,
             logprobs=body.logprobs,
@@ -117,23 +118,26 @@ class _Routes:
         )
 
         def start() -> Reply:
-            job = EngineJob(self._llm, prompts, params, streaming=body.stream)
+            encoded = [list(self._llm.router.encode(each)) for each in prompts]
+            body.check_scores(sum(map(len, encoded)))
+            job = EngineJob(self._llm, encoded, params, streaming=body.stream)
             writer = CompletionWriter(body, self._llm.tokenizer, job.prompt_ids)
             return ChoicesReply(job, body, writer, self._name)
 
         return await self._generate(request, start, body.stream, len(prompts) * body.n)
 
     async def chat(self, request: Request) -> Response:
-        body = self._parse(ChatBody, request)
+        body = await self._parse(ChatBody, request)
         writer = ChatWriter(body, self._llm.tokenizer)
         return await self._converse(
             request, body, lambda job: ChoicesReply(job, body, writer, self._name)
         )
 
     async def responses(self, request: Request) -> Response:
-        body, tokenizer = self._parse(ResponsesBody, request), self._llm.tokenizer
+        body, tokenizer = await self._parse(ResponsesBody, request), self._llm.tokenizer
+        chat = await self._threads.if_large(request.state.body, lambda _: body.as_chat())
         return await self._converse(
-            request, body.as_chat(), lambda job: ResponseReply(job, body, tokenizer, self._name)
+            request, chat, lambda job: ResponseReply(job, body, tokenizer, self._name)
         )
 
     async def models(self) -> Response:
@@ -144,7 +148,7 @@ class _Routes:
         return json_response(self._model_card())
 
     async def tokenize(self, request: Request) -> Response:
-        body = self._parse(TokenizeBody, request)
+        body = await self._parse(TokenizeBody, request)
         if (special := body.add_special_tokens) is None:
             # Upstream counts the pieces of a conversation.
             special = request.scope["path"] not in _UPSTREAM_TOKENIZE
@@ -155,7 +159,7 @@ class _Routes:
         return json_response({"tokens": tokens, "count": len(tokens), "max_model_len": limit})
 
     async def detokenize(self, request: Request) -> Response:
-        body = self._parse(DetokenizeBody, request)
+        body = await self._parse(DetokenizeBody, request)
         size = self._llm.model_info.vocab_size
         if (highest := max(body.tokens, default=0)) >= size:
             message = f"tokens holds token id {highest}, but the vocabulary has {size} tokens"
@@ -171,7 +175,7 @@ class _Routes:
 
     async def cache_hint(self, request: Request) -> Response:
         # Pages that no request holds are already the first to be reused.
-        self._parse(CacheHintBody, request)
+        await self._parse(CacheHintBody, request)
         return json_response({"status": "ok"})
 
     async def health(self) -> Response:
@@ -224,8 +228,8 @@ class _Routes:
         with self._admission.admit(1):
             return await asyncio.wrap_future(self._threads.submit_for(request.state.body, work))
 
-    def _parse(self, kind: type[BodyT], request: Request) -> BodyT:
-        body = parse_body(kind, request.state.body)
+    async def _parse(self, kind: type[BodyT], request: Request) -> BodyT:
+        body = await self._threads.if_large(request.state.body, partial(parse_body, kind))
         if body.model:
             self._check_model(body.model)
         return body

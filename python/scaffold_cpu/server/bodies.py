@@ -14,6 +14,11 @@ from .wire import ApiError
 Alternatives = Annotated[int, Field(ge=0, le=20)]
 _TokenIdText = Annotated[str, Field(pattern=r"^[0-9]{1,10}$")]
 Verbosity = Literal["low", "medium", "high"]
+T = TypeVar("T")
+# An error for each of a million wrong items would take gigabytes.
+Items = Annotated[list[T], Field(fail_fast=True)]
+Objects = Annotated[list[dict[str, Any]], Field(fail_fast=True, max_length=10_000)]
+_MOST_FIELDS, _MOST_BIASES, _MOST_SCORES = 256, 65_536, 500_000
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
@@ -26,6 +31,10 @@ class Strict(BaseModel):
     def _null_means_unset(cls, body: Any) -> Any:
         if not isinstance(body, dict):
             return body
+        if len(body) > _MOST_FIELDS:
+            raise ApiError(400, f"an object has {len(body)} fields; the limit is {_MOST_FIELDS}")
+        if isinstance(bias := body.get("logit_bias"), dict) and len(bias) > _MOST_BIASES:
+            raise refusal("logit_bias", f"may have at most {_MOST_BIASES} entries")
         return {k: v for k, v in body.items() if v is not None or k in cls._meaningful_nulls()}
 
     @classmethod
@@ -44,7 +53,7 @@ def parse_body(kind: type[BodyT], data: bytes) -> BodyT:
     try:
         return kind.model_validate_json(data)
     except ValidationError as invalid:
-        first = invalid.errors()[0]
+        first = invalid.errors(include_url=False, include_input=False)[0]
         if not first["loc"]:
             raise ApiError(400, f"the body must be a JSON object: {first['msg']}") from None
         problem = "is not supported" if first["type"] == "extra_forbidden" else first["msg"]
@@ -67,7 +76,7 @@ class _UsageOptions(StreamOptions):
 
 class JsonSchema(Strict):
     schema_: dict[str, Any] = Field({"type": "object"}, alias="schema")
-    strict: bool = True
+    strict: bool = False
     # A schema is enforced, and never shown to the model.
     name: str = ""
     description: str = ""
@@ -82,7 +91,7 @@ class _Guide(Strict):
     json_: dict[str, Any] | str | None = Field(None, alias="json")
     json_object: bool = False
     regex: str | None = None
-    choice: list[str] | None = None
+    choice: Items[str] | None = None
     grammar: str | None = None
 
 
@@ -101,9 +110,9 @@ class _Sampling(Strict):
     frequency_penalty: float | None = None
     presence_penalty: float | None = None
     logit_bias: dict[_TokenIdText, float] | None = None
-    stop: str | list[str] | None = None
+    stop: str | Items[str] | None = None
     stop_in_thinking: bool | None = None
-    stop_token_ids: list[int] | None = None
+    stop_token_ids: Items[int] | None = None
     end_id: int | None = None
     ignore_eos: bool | None = None
     skip_special_tokens: bool | None = None
@@ -195,6 +204,13 @@ class CompletionBody(GenerationBody):
             raise refusal("suffix", "is not supported: text is only continued, never filled in")
         return self
 
+    def check_scores(self, prompt_tokens: int) -> None:
+        """Each choice repeats its prompt's scores, so a small request could have a huge reply."""
+        if self.echo and self.logprobs is not None:
+            count = prompt_tokens * (self.logprobs + 1) * self.n
+            if count > _MOST_SCORES:
+                raise refusal("echo", f"would give {count} scores; the limit is {_MOST_SCORES}")
+
     def prompts(self) -> list[str | list[int]]:
         prompt = self.prompt
         if isinstance(prompt, str) or _is_token_ids(prompt):
@@ -219,16 +235,16 @@ class ConversationFields(SharedFields):
 
 
 class ChatBody(GenerationBody, ConversationFields):
-    messages: list[dict[str, Any]]
+    messages: Objects
     max_completion_tokens: int | None = None
     logprobs: bool = False
-    tools: list[dict[str, Any]] | None = None
+    tools: Objects | None = None
     tool_choice: str | dict[str, Any] | None = None
     # OpenAI's older names for `tools` and `tool_choice`.
-    functions: list[dict[str, Any]] | None = None
+    functions: Objects | None = None
     function_call: str | dict[str, Any] | None = None
     reasoning_effort: str | None = None
-    modalities: list[Literal["text"]] = ["text"]
+    modalities: Items[Literal["text"]] = ["text"]
     # Hints.
     verbosity: Verbosity | None = None
     prediction: Any = None
@@ -293,7 +309,7 @@ class TokenizeBody(Body):
 
 
 class DetokenizeBody(Body):
-    tokens: list[Annotated[int, Field(ge=0, lt=2**32)]]
+    tokens: Items[Annotated[int, Field(ge=0, lt=2**32)]]
 
 
 class CacheHintBody(Body):

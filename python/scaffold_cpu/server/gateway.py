@@ -1,7 +1,8 @@
-"""What every request passes before its route: key, origin, size and a watch on its client."""
+"""What every request passes before its route: host, key, origin, size and a watch on its client."""
 
 import asyncio
 import hmac
+import re
 import time
 from collections.abc import Awaitable
 from contextlib import ExitStack
@@ -59,6 +60,7 @@ class Gateway:
             self._metrics.observe(route, status or _CLIENT_LEFT, time.perf_counter() - started)
 
     async def _serve(self, request: Request, send: Send) -> None:
+        self._check_host(request.headers)
         if request.scope["path"] != "/health":
             self._check_key(request.headers)
         if request.method == "POST":
@@ -66,6 +68,15 @@ class Gateway:
         request.state.body = await self._read_body(request)
         with ExitStack() as request.state.cleanup:
             await _until_disconnect(self._app(request.scope, _silence, send), request.receive)
+
+    def _check_host(self, headers: Headers) -> None:
+        """A web page can point its own name at this machine, and then counts as our origin."""
+        allowed = self._settings.allowed_hosts
+        name = re.sub(r":\d*$|\.(?=:|$)", "", headers.get("host", "localhost").lower())
+        is_local = re.fullmatch(r"(.+\.)?localhost|[0-9.]+|\[.+\]", name)
+        if not is_local and allowed is not None and {name, "*"}.isdisjoint(allowed):
+            message = f"this server does not answer to the name {name:.100}: see --allow-host"
+            raise ApiError(403, message, code="host_not_allowed")
 
     def _check_key(self, headers: Headers) -> None:
         if (key := self._settings.api_key) is None:

@@ -23,6 +23,8 @@ T = TypeVar("T")
 _COUNT = 4
 # Tokenising this much takes a tenth of a second, and cannot be stopped when its client leaves.
 _LARGE_BODY_BYTES = 128 << 10
+# An exact count of cached tokens would let a client guess another's prompt, a token at a time.
+_CACHE_GRAIN = 32
 
 
 @dataclass
@@ -96,9 +98,10 @@ class EngineJob:
                     yield self._update(index, steps)
 
     def usage(self) -> Usage:
+        cached = (step.cached_tokens or 0 for step in self._first_steps.values())
         return Usage(
             prompt_tokens=sum(map(len, self.prompt_ids)),
-            cached_tokens=sum(step.cached_tokens or 0 for step in self._first_steps.values()),
+            cached_tokens=sum(count - count % _CACHE_GRAIN for count in cached),
             completion_tokens=self._completion_tokens,
             reasoning_tokens=sum(each.reasoning_tokens for each in self._parsers.values() if each),
         )
@@ -194,6 +197,12 @@ class Threads(ThreadPoolExecutor):
     def submit_for(self, body: bytes, work: Callable[[], T]) -> Future[T]:
         """Large bodies take turns on a thread of their own, so they delay only each other."""
         return (self._for_large if len(body) > _LARGE_BODY_BYTES else self).submit(work)
+
+    async def if_large(self, body: bytes, work: Callable[[bytes], T]) -> T:
+        """Work on a large body must not hold the event loop. That on a small one saves the trip."""
+        if len(body) <= _LARGE_BODY_BYTES:
+            return work(body)
+        return await asyncio.wrap_future(self._for_large.submit(work, body))
 
     async def run(self, work: Callable[[], T]) -> T:
         return await asyncio.wrap_future(self.submit(work))

@@ -9,6 +9,7 @@ import struct
 import sys
 from collections.abc import Callable
 from contextlib import closing, suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any, cast
 
@@ -58,6 +59,8 @@ def _bind(host: str, port: int) -> socket.socket:
 
 def run_server(settings: ServerSettings, setup: Setup, host: str, port: int) -> None:
     with _bind(host, port) as listener, setup.worker() as worker:
+        if not (settings.allowed_hosts or _is_loopback(listener)):
+            settings = replace(settings, allowed_hosts=None)  # It may have any name out there.
         setup.plain_sampling(worker)
         threads = Threads()
         with closing(StrategyRunner(setup, worker, threads)) as strategies:
@@ -104,9 +107,13 @@ def _watch_clients(listener: socket.socket, seconds: int) -> None:
                 listener.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
 
 
+def _is_loopback(listener: socket.socket) -> bool:
+    return ipaddress.ip_address(listener.getsockname()[0]).is_loopback
+
+
 def _announce(listener: socket.socket, settings: ServerSettings) -> None:
     host, port = listener.getsockname()[:2]
-    if settings.api_key is None and not ipaddress.ip_address(host).is_loopback:
+    if settings.api_key is None and not _is_loopback(listener):
         print("scaffold-cpu: warning: open to the network with no --api-key", file=sys.stderr)
     authority = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
     print(f"Serving {settings.model_name!r} at http://{authority}/v1", flush=True)

@@ -1,15 +1,19 @@
 """The body of the Responses route, and the chat that it stands for."""
 
+import json
+from collections.abc import Iterator
 from typing import Any, Literal
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
 from scaffold_cpu.text import EFFORTS
 
 from .bodies import (
     ChatBody,
     ConversationFields,
+    Items,
     JsonSchema,
+    Objects,
     ResponseFormat,
     StreamOptions,
     Strict,
@@ -20,7 +24,10 @@ from .wire import is_json
 
 _LOGPROBS = "message.output_text.logprobs"
 _NEED_STATE = ("previous_response_id", "conversation", "prompt", "background")
-_NO_HOSTED_TOOLS = 'this server runs no hosted tools, so the type must be "function"'
+_NO_HOSTED_TOOLS = (
+    "this server runs no hosted tools, so the type must be function, custom or namespace"
+)
+_OWN_FIELDS = {"function": "parameters", "custom": "format", "namespace": "tools"}
 # The settings that a response repeats.
 _ECHOED = {
     *("instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "reasoning"),
@@ -47,40 +54,62 @@ class _Reasoning(Strict):
     summary: str | None = None
     generate_summary: str | None = None
     context: str | None = None
+    mode: Literal["standard"] = "standard"
 
 
-class _Function(Strict):
-    type: Literal["function"]
+class _Tool(Strict):
+    """One that the client runs: a function, a `custom` tool that takes text, or a group of them."""
+
+    type: Literal["function", "custom", "namespace"]
     name: str
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
+    format: dict[str, Any] | None = None
+    tools: "Items[_Tool] | None" = None
     # The client's tool results are to fit this schema, so we have nothing to enforce.
     output_schema: Any = None
     defer_loading: Literal[False] = False
-    allowed_callers: list[Literal["direct"]] | None = None
+    allowed_callers: Items[Literal["direct"]] | None = None
+    async_: Literal[False] = Field(False, alias="async")
 
     @model_validator(mode="before")
     @classmethod
     def _refuse_hosted(cls, tool: Any) -> Any:
-        if isinstance(tool, dict) and tool.get("type") != "function":
-            raise refusal("tools", f"{_NO_HOSTED_TOOLS}, not {tool.get('type')!r}")
+        if isinstance(tool, dict):
+            if (kind := tool.get("type")) not in tuple(_OWN_FIELDS):
+                raise refusal("tools", f"{_NO_HOSTED_TOOLS}, not {kind!r}")
+            for owner, name in _OWN_FIELDS.items():
+                if owner != kind and tool.get(name) is not None:
+                    raise refusal("tools", f"{name} goes with the type {owner!r}")
         return tool
 
-    def for_chat(self) -> dict[str, Any]:
-        shown = {"name", "description", "parameters", "strict"}
-        return {"type": "function", "function": self.model_dump(include=shown, exclude_none=True)}
+    def for_chat(self, name: str, namespace: "_Tool | None") -> dict[str, Any]:
+        function = self.model_dump(include={"parameters", "strict"}, exclude_none=True)
+        about = [namespace.description if namespace else None, self.description]
+        if self.type == "custom":
+            text = {"input": {"type": "string"}}
+            function["parameters"] = {"type": "object", "properties": text, "required": ["input"]}
+            if grammar := (self.format or {}).get("definition"):
+                about.append(f"Its input must follow this grammar:\n{grammar}")
+        described = {"description": "\n".join(filter(None, about))} if any(about) else {}
+        return {"type": "function", "function": {"name": name, **described, **function}}
+
+
+def _full_name(name: str, namespace: object) -> str:
+    """A chat's tools have no groups, and two groups may each have a tool of one name."""
+    return f"{namespace}__{name}" if namespace else name
 
 
 class ResponsesBody(ConversationFields):
-    input: str | list[dict[str, Any]]
+    input: str | Objects
     instructions: str | None = None
     max_output_tokens: int | None = None
-    tools: list[_Function] = []
+    tools: Items[_Tool] = []
     tool_choice: str | dict[str, Any] = "auto"
     text: _Text = _Text()
     reasoning: _Reasoning = _Reasoning()
-    include: list[str] = []
+    include: Items[str] = []
     stream_options: StreamOptions = StreamOptions()
     truncation: Literal["disabled"] = "disabled"
     metadata: dict[str, str] = {}
@@ -111,6 +140,15 @@ class ResponsesBody(ConversationFields):
                 raise refusal(name, "holds a number that is not finite")
         return self
 
+    def callable_tools(self) -> Iterator[tuple[str, _Tool, _Tool | None]]:
+        """Each one's name in the chat, itself, and its namespace."""
+        for outer in self.tools:
+            for tool in outer.tools or () if outer.type == "namespace" else [outer]:
+                if tool.type == "namespace":
+                    raise refusal("tools", "a namespace cannot hold another")
+                group = None if tool is outer else outer
+                yield _full_name(tool.name, group and group.name), tool, group
+
     def as_chat(self) -> ChatBody:
         items = self.input
         messages = _as_messages(
@@ -126,7 +164,8 @@ class ResponsesBody(ConversationFields):
             messages=messages,
             max_completion_tokens=self.max_output_tokens,
             logprobs=_LOGPROBS in self.include or self.top_logprobs > 0,
-            tools=[tool.for_chat() for tool in self.tools] or None,
+            tools=[tool.for_chat(name, group) for name, tool, group in self.callable_tools()]
+            or None,
             tool_choice=_choice_for_chat(self.tool_choice),
             reasoning_effort=self.reasoning.effort,
             response_format=ResponseFormat(
@@ -136,17 +175,26 @@ class ResponsesBody(ConversationFields):
 
     def echoed(self) -> dict[str, Any]:
         echoed = self.model_dump(include=_ECHOED, by_alias=True)
+        echoed["tools"] = list(map(_as_given, self.tools))
         if self.text.format.type != "json_schema":
             echoed["text"]["format"] = {"type": self.text.format.type}
         return echoed
+
+
+def _as_given(tool: _Tool) -> dict[str, Any]:
+    always = dict.fromkeys(("parameters", "strict") if tool.type == "function" else ())
+    return always | tool.model_dump(by_alias=True, exclude_unset=True)
 
 
 def _choice_for_chat(choice: object) -> Any:
     match choice:
         case str():
             return choice
-        case {"type": "function", "name": str(name)}:
-            return {"type": "function", "function": {"name": name}}
+        case {"type": "function" | "custom", "name": str(name), **rest}:
+            return {
+                "type": "function",
+                "function": {"name": _full_name(name, rest.get("namespace"))},
+            }
         case {"type": "allowed_tools", "mode": "auto" | "required" as mode, "tools": list(tools)}:
             allowed = {"mode": mode, "tools": [_choice_for_chat(tool) for tool in tools]}
             return {"type": "allowed_tools", "allowed_tools": allowed}
@@ -177,11 +225,16 @@ def _as_messages(items: list[dict[str, Any]]) -> list[_Message]:
                 if text:
                     reply = _reply_without(messages, "reasoning_content", "content", "tool_calls")
                     reply["reasoning_content"] = text
-            case "function_call":
-                function = {key: _text(item, key, where) for key in ("name", "arguments")}
+            case "function_call" | "custom_tool_call" as kind:
+                function = {
+                    "name": _full_name(_text(item, "name", where), item.get("namespace")),
+                    "arguments": _text(item, "arguments", where)
+                    if kind == "function_call"
+                    else json.dumps({"input": _text(item, "input", where)}),
+                }
                 call = {"id": _text(item, "call_id", where), "function": function}
                 _reply_without(messages).setdefault("tool_calls", []).append(call)
-            case "function_call_output":
+            case "function_call_output" | "custom_tool_call_output":
                 output = item.get("output")
                 content = _content("" if output is None else output, f"{where}.output")
                 call_id = _text(item, "call_id", where)
@@ -191,7 +244,7 @@ def _as_messages(items: list[dict[str, Any]]) -> list[_Message]:
             case _:
                 raise refusal(
                     where,
-                    "must be a message, reasoning, a function_call or a function_call_output",
+                    "must be a message, reasoning, a function_call, a custom call or an output",
                 )
     return messages
 

@@ -1,6 +1,7 @@
 """The reply of the Responses route. A whole one is what its stream would have ended with."""
 
 import itertools
+import json
 import time
 import uuid
 from collections import deque
@@ -43,14 +44,13 @@ class OutputItems:
         part["logprobs"] += logprobs
         yield self._delta(text, logprobs=logprobs)
 
-    def add_call(self, call: ToolCall) -> Iterator[Event]:
+    def add_call(self, item: dict[str, Any], key: str, text: str) -> Iterator[Event]:
+        """`key` is where the item has its `text`: in `arguments`, or a custom tool's `input`."""
         yield from self.close("completed")
-        name, arguments = call.function.name, call.function.arguments
-        item = {"type": "function_call", "call_id": call.id, "name": name, "arguments": ""}
-        yield self._add_item("fc", item)
-        self.items[-1]["arguments"] = arguments
-        yield self._event("function_call_arguments.delta", delta=arguments)
-        yield self._event("function_call_arguments.done", name=name, arguments=arguments)
+        yield self._add_item("fc" if key == "arguments" else "ctc", item | {key: ""})
+        self.items[-1][key] = text
+        yield self._event(f"{item['type']}_{key}.delta", delta=text)
+        yield self._event(f"{item['type']}_{key}.done", name=item["name"], **{key: text})
         yield self._finish_item("completed")
 
     def close(self, status: str) -> Iterator[Event]:
@@ -108,6 +108,7 @@ class ResponseReply(Reply):
         self._alternatives = body.top_logprobs
         self._output = OutputItems()
         self._calls: list[ToolCall] = []
+        self._tools = {name: (tool, group) for name, tool, group in body.callable_tools()}
         self._has_text = False
         self._numbers = itertools.count()
         self._response: dict[str, Any] = {
@@ -166,7 +167,7 @@ class ResponseReply(Reply):
             yield from self._output.add_text("")
         yield from self._output.close(status)
         for call in self._calls:
-            yield from self._output.add_call(call)
+            yield from self._add_call(call)
         self._response |= {"status": status, "usage": self._usage()}
         if status == "incomplete":
             self._response["incomplete_details"] = {"reason": "max_output_tokens"}
@@ -174,6 +175,17 @@ class ResponseReply(Reply):
             self._response["completed_at"] = int(time.time())
         if last.metadata is not None:
             self._response["strategy_metadata"] = last.metadata
+
+    def _add_call(self, call: ToolCall) -> Iterator[Event]:
+        (tool, group), arguments = self._tools[call.function.name], call.function.arguments
+        item = {"call_id": call.id, "name": tool.name} | (
+            {"namespace": group.name} if group else {}
+        )
+        if tool.type == "function":
+            return self._output.add_call({"type": "function_call", **item}, "arguments", arguments)
+        text = json.loads(arguments).get("input", "")
+        text = text if isinstance(text, str) else json.dumps(text)
+        return self._output.add_call({"type": "custom_tool_call", **item}, "input", text)
 
     def _usage(self) -> dict[str, Any]:
         usage = self.job.usage()

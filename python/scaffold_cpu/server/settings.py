@@ -17,6 +17,8 @@ class ServerSettings:
     """Seconds for a client to send its request, and in all to hold up the reply."""
     drain_seconds: int = 30
     allowed_origins: tuple[str, ...] = ()
+    allowed_hosts: tuple[str, ...] | None = ()
+    """Names for the `Host` header, beside localhost and addresses. None allows any."""
 
     def __post_init__(self) -> None:
         if self.api_key is not None and not self.api_key.strip():

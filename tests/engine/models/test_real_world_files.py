@@ -10,7 +10,9 @@ from engine.models.gguf_editing import rewrite
 from goldens.families.cases import CASES, Case
 from goldens.gguf.cases import model_file, tokenizer_file
 from scaffold_cpu import LLM, EngineError, ModelLoadError, SamplingParams, Tokenizer
+from scaffold_cpu.hub import advised_sampling
 from support.checkpoints import random_weights, write_checkpoint
+from support.vocabularies import byte_level
 
 
 def logits(model):
@@ -52,13 +54,36 @@ def test_a_gguf_rope_factor_without_a_type_is_linear(key, tmp_path):
     assert not np.allclose(logits(model_file("llama")), expected)
 
 
-def test_a_gguf_turn_end_stops_generation_even_if_typed_as_ordinary(tmp_path):
+@pytest.mark.parametrize("kind", [gguf.TokenType.USER_DEFINED, gguf.TokenType.NORMAL])
+def test_a_gguf_turn_end_stops_generation_even_if_typed_as_ordinary(tmp_path, kind):
     tokens, types = vocabulary(model_file("llama"))
     turn_end = tokens.index("<|im_end|>")
-    types[turn_end] = int(gguf.TokenType.USER_DEFINED)
+    types[turn_end] = int(kind)
     metadata = {"tokenizer.ggml.token_type": types, "tokenizer.ggml.eos_token_id": 0}
     with LLM(rewrite(model_file("llama"), tmp_path / "edited.gguf", metadata=metadata)) as llm:
         assert turn_end in llm.model_info.end_ids
+        assert llm.tokenizer.encode("<|im_end|>", add_special_tokens=False) == [turn_end]
+
+
+def test_a_gguf_files_advice_on_sampling_is_read(tmp_path):
+    advice = {"general.sampling.top_p": 0.95, "general.sampling.top_k": 64}
+    file = rewrite(model_file("llama"), tmp_path / "advised.gguf", metadata=advice)
+    assert advised_sampling(file, None) == {"top_p": 0.95, "top_k": 64}
+
+
+def test_a_first_token_that_only_the_config_asks_for_is_added_once(checkpoint):
+    config = {"add_bos_token": True, "bos_token": {"content": "<s>"}}
+    for has_template in (False, True):
+        folder = checkpoint(tokenizer=byte_level(add_bos=has_template))
+        (folder / "tokenizer_config.json").write_text(json.dumps(config))
+        tokenizer = Tokenizer(folder)
+        assert tokenizer.decode(tokenizer.encode("ab")) == "<s>ab"
+
+
+def test_an_adapter_beside_the_weights_is_refused(checkpoint):
+    ((folder := checkpoint()) / "adapter_config.json").write_text("{}")
+    with pytest.raises(ModelLoadError, match="LoRA adapter.*merge_and_unload"):
+        LLM(folder)
 
 
 def test_phi3s_gguf_markers_swallow_the_whitespace_after_them(tmp_path):

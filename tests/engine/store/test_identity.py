@@ -2,12 +2,11 @@
 
 import hashlib
 import json
-import os
 from dataclasses import fields
 
+import numpy as np
 import pytest
 from scaffold_cpu import LLM, ModelLoadError, _native
-from scaffold_cpu.engine import identity as digests
 from scaffold_cpu.engine.identity import engine_identity
 from scaffold_cpu.engine.options import EngineOptions
 from support.checkpoints import random_weights, split_into_shards, write_json, write_safetensors
@@ -46,21 +45,20 @@ def test_every_shard_counts(checkpoint):
         identity(folder)
 
 
-def test_a_large_file_is_read_once_until_it_changes(tmp_path, monkeypatch):
-    reads, read = [], digests._read_digest
-    monkeypatch.setattr(digests, "_read_digest", lambda file: reads.append(file) or read(file))
-    monkeypatch.setattr(digests, "_SETTLING_SECONDS", 0)
-    file = tmp_path / "weights"
-    for byte in (b"a", b"b"):
-        old = file.exists() and digests._stamp(file)
-        while not file.exists() or digests._stamp(file) == old:
-            file.write_bytes(byte * (2 << 20))
-            os.utime(file, (0, 0))
-        for _ in range(3):
-            monkeypatch.setattr(digests, "_known", {})  # As in a new process.
-            assert digests._file_digest(file) == hashlib.sha256(byte * (2 << 20)).hexdigest()
+def test_an_edit_that_leaves_no_trace_in_timestamps_is_seen(checkpoint):
+    folder = checkpoint()
+    weights, digests = np.memmap(folder / "model.safetensors", np.uint8, "r+"), set()
+    for byte in range(3):
+        weights[-1] = byte
+        digests.add(identity(folder)["weights"])
+    assert len(digests) == 3
 
-    assert len(reads) == 2
+
+def test_a_run_of_the_last_release_knows_a_local_model_by_its_sha256(tiny_dir):
+    files = (tiny_dir / name for name in ("config.json", "model.safetensors"))
+    listed = " ".join(hashlib.sha256(file.read_bytes()).hexdigest() for file in files)
+    older = engine_identity(EngineOptions(tiny_dir), by_sha256=True)
+    assert older["weights"] == hashlib.sha256(listed.encode()).hexdigest()
 
 
 def test_weights_that_change_while_they_load_get_no_store(checkpoint, store, monkeypatch, caplog):

@@ -12,11 +12,11 @@ import numpy as np
 import pytest
 from engine.store.stores import SEEDED, count_rows, run, sql
 from scaffold_cpu import LLM, GenerationStep, RequestError
+from scaffold_cpu.engine import default_store_path
 from scaffold_cpu.engine.identity import CACHE_VARIABLE
 from scaffold_cpu.engine.store import database
 from scaffold_cpu.engine.store.database import LIMIT_VARIABLE, Database
 from scaffold_cpu.engine.store.record import PromptReport, SampleRecord
-from scaffold_cpu.engine.store.stored_engine import default_store_path
 from support.waiting import run_python
 
 REQUESTS = [([5, 6, 7], replace(SEEDED, seed=seed)) for seed in range(4)]
@@ -177,17 +177,67 @@ os.kill(os.getpid(), signal.SIGKILL)
     assert run(tiny_dir, store, *requests) == (run(tiny_dir, None, *requests)[0], (0, 70 * 12))
 
 
-def test_the_oldest_samples_go_first_and_a_huge_one_pushes_none_out(store, monkeypatch):
-    monkeypatch.setenv(LIMIT_VARIABLE, "100000")
-    rng, keys = random.Random(0), [b"%d" % number for number in range(300)]
-    with closing(Database(store)) as file:
-        for key in keys:
-            file.write({key: with_logits(rng.randbytes(1000))})
-        file.write({b"huge": with_logits(rng.randbytes(90_000))})
-        kept = [key for key in [*keys, b"huge"] if file.read(key)]
+def test_a_store_on_a_disk_that_is_full_already_is_read(tiny_dir, store):
+    run(tiny_dir, store, *REQUESTS)
+    full = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))\n"
+    child = run_python(
+        f"{full}{CHILD}generate(0); print(llm.stats().replayed_tokens)", tiny_dir, store
+    )
+    assert child.stdout == "12\n", child.stderr
 
-    assert len(kept) > 50 and kept == keys[-len(kept) :]
-    assert store.stat().st_size < 110_000
+
+def replay_or_write(store, keys, size=1000):
+    """One run. Gives the keys that it found."""
+    found = []
+    with closing(Database(store)) as file:
+        for key in (b"%d" % number for number in keys):
+            if file.read(key):
+                found.append(int(key))
+            else:
+                file.write({key: with_logits(random.Random(key).randbytes(size))})
+    return found
+
+
+def test_the_oldest_samples_of_other_runs_go_first(store, monkeypatch, caplog):
+    monkeypatch.setenv(LIMIT_VARIABLE, "100000")
+    for start in range(0, 300, 20):
+        replay_or_write(store, range(start, start + 20))
+    with closing(Database(store)) as file:
+        kept = [key for key in range(300) if file.read(b"%d" % key)]
+
+    assert len(kept) > 50 and kept == list(range(300 - len(kept), 300))
+    assert store.stat().st_size < 110_000 and not caplog.text
+
+
+def test_a_run_that_does_not_fit_says_so_and_replays_what_does(store, monkeypatch, caplog):
+    monkeypatch.setenv(LIMIT_VARIABLE, "100000")
+    replay_or_write(store, range(150))
+    assert caplog.text.count("does not fit") == 1
+    rows = count_rows(store)
+    assert rows > 50 and replay_or_write(store, range(150)) == list(range(rows))
+
+
+def test_neither_logits_nor_a_lower_limit_push_samples_out(store, monkeypatch, caplog):
+    monkeypatch.setenv(LIMIT_VARIABLE, "1000000")
+    replay_or_write(store, range(200))
+    replay_or_write(store, range(200, 300), size=40_000)
+    monkeypatch.setenv(LIMIT_VARIABLE, "100000")
+    replay_or_write(store, [300])
+
+    assert "nothing is added" in caplog.text
+    assert len(replay_or_write(store, range(200))) == 200
+
+
+def test_only_its_owner_can_read_the_store(tmp_path, monkeypatch):
+    monkeypatch.setenv(CACHE_VARIABLE, str(tmp_path / "cache"))
+    with closing(Database(store := default_store_path())) as file:
+        file.write({b"key": record_of(1)})
+        assert not any(
+            each.stat().st_mode & 0o077 for each in [store.parent, *store.parent.iterdir()]
+        )
+    store.chmod(0o644)
+    replay_or_write(store, [0])
+    assert store.stat().st_mode & 0o777 == 0o600
 
 
 def test_a_shorter_record_never_replaces_a_longer_one(store):

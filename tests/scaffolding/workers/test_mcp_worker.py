@@ -75,11 +75,13 @@ def test_a_models_mistake_is_a_result_for_it_to_read(worker):
         ("track_parcel", "{}", "tracking_code"),
         ("track_parcel", '{"tracking_code": "0"}', "no such parcel"),
         ("sign_in", "{}", "sign in first"),
+        ("search", "{}", "no such page"),
     ]:
         assert complaint in call(worker, name, arguments).result_str
 
 
 def test_no_part_of_a_result_is_lost(worker):
+    assert call(worker, "read_file").result_str == "The code is 7731."
     assert call(worker, "weigh").result_str == '{"kg": 2}'
     assert '"status": 2' in call(worker, "failed_command").result_str
 

@@ -302,3 +302,30 @@ def test_a_method_needs_no_local_engine(tiny_dir, tiny_llm, name):
 
     assert texts == vote(CpuWorker(tiny_llm, sampling_params=limits))
     assert (remote.stats().generated_tokens, remote.identity()["model"]) == (15, MODEL)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_calls_that_share_an_index_stay_apart(server, remote, stream):
+    calls = [{"index": 0, "id": n, "function": {"name": n, "arguments": "{}"}} for n in "ab"]
+    chunks = [*(body(delta={"tool_calls": [call]}) for call in calls), body("stop", delta={})]
+    server.replies.append(chunks if stream else body("stop", message={"tool_calls": calls}))
+    task = ChatTask.create_from_prompt("Hi")
+    task.streaming_output_flag = stream
+
+    made = run(remote, task).messages[-1].tool_calls
+
+    assert [(call.function.name, call.function.arguments) for call in made] == [
+        ("a", "{}"),
+        ("b", "{}"),
+    ]
+
+
+def test_a_limit_goes_by_its_newer_name_once_the_older_is_refused(server, remote):
+    server.replies += [{"error": {"message": "Use 'max_completion_tokens' instead."}}]
+    server.replies += [body("stop", message={"content": "Hello"})]
+    task = ChatTask.create_from_prompt("Hi")
+    task.max_tokens = 50
+
+    assert run(remote, task).messages[-1].content == "Hello"
+    limits = [(b.get("max_tokens"), b.get("max_completion_tokens")) for _, b in server.requests]
+    assert limits == [(50, None), (None, 50)]

@@ -124,7 +124,7 @@ def test_a_request_that_is_dropped_at_once_stops(worker):
     [
         ({"input_str": "a", "top_p": 2.0}, "top_p"),
         ({"input_tokens": [10**6]}, "token id"),
-        ({"input_tokens": [[1]]}, "token ids"),
+        ({"input_tokens": [[1]]}, "must be a token id"),
         ({"input_str": ""}, "empty"),
     ],
 )
@@ -299,7 +299,8 @@ def test_sigterm_stops_eval_and_its_replicas_without_a_word(long_dir, problems):
         finally:
             process.kill()
 
-    assert (process.returncode, errors) == (128 + signal.SIGTERM, "")
+    after_the_printout = errors.partition("Its reference: 1\n\n")[1:]
+    assert (process.returncode, *after_the_printout) == (143, "Its reference: 1\n\n", "")
     wait_until(lambda: all(map(is_gone, children)))
 
 

@@ -108,6 +108,8 @@ fn find_family(config: &Fields) -> Result<(&'static Family, Fields)> {
     {
         return Ok((family, config.object("text_config")?.ok_or_else(|| missing("text_config"))?));
     }
+    // A text-only save of Gemma 4 12B has a name of its own for the same layout.
+    let model_type = if model_type == "gemma4_unified_text" { "gemma4_text" } else { model_type };
     let family =
         FAMILIES.into_iter().find(|family| family.model_type == model_type).ok_or_else(|| {
             let supported = FAMILIES.map(|family| family.model_type).join(", ");

@@ -6,7 +6,8 @@ use std::path::{Component, Path};
 use candle_core::DType;
 use candle_core::safetensors::SliceSafetensors;
 use cpu_kernels::FloatType;
-use serde_json::Value;
+use serde_json::{Value, json};
+use tokenizers::PostProcessorWrapper;
 
 use super::blocks::BlockType;
 use super::fields::{Fields, missing};
@@ -46,6 +47,13 @@ pub(super) fn read_config(path: &Path) -> Result<(ModelSpec, Vec<u32>)> {
 }
 
 pub(super) fn open(folder: &Path) -> Result<Checkpoint> {
+    require!(
+        !folder.join("adapter_config.json").exists(),
+        Load,
+        "{} holds a LoRA adapter, which cannot be applied here: merge it with peft's \
+         merge_and_unload(), and save_pretrained() to a new folder",
+        folder.display()
+    );
     let (spec, mut declared_end_ids) = read_config(&folder.join("config.json"))?;
     let (generation, mut suppressed_ids) = (folder.join("generation_config.json"), Vec::new());
     if generation.exists() {
@@ -58,8 +66,7 @@ pub(super) fn open(folder: &Path) -> Result<Checkpoint> {
     let tokenizer_config = folder.join("tokenizer_config.json");
     if tokenizer_config.exists() {
         declared_end_tokens.extend(read_json(&tokenizer_config, MAX_SETTINGS_BYTES, |config| {
-            let token = config.get("eos_token").map(|token| token.get("content").unwrap_or(token));
-            Ok(token.and_then(Value::as_str).map(String::from))
+            Ok(named_token(config, "eos_token").map(String::from))
         })?);
     }
     Ok(Checkpoint {
@@ -79,9 +86,41 @@ pub(super) fn open(folder: &Path) -> Result<Checkpoint> {
 pub(super) fn read_tokenizer(path: &Path) -> Result<Tokenizer> {
     let read = || {
         let inner = tokenizers::Tokenizer::from_bytes(read_text(path, MAX_LISTING_BYTES)?);
-        Tokenizer::new(inner.map_err(|error| Error::Load(error.to_string()))?, BTreeMap::new())
+        inner.map_err(|error| Error::Load(error.to_string()))
     };
-    read().map_err(|error| Error::in_file(path, error))
+    let mut inner = read().map_err(|error| Error::in_file(path, error))?;
+    let config = path.with_file_name("tokenizer_config.json");
+    if config.exists() {
+        read_json(&config, MAX_SETTINGS_BYTES, |config| add_bos(&mut inner, config))?;
+    }
+    Tokenizer::new(inner, BTreeMap::new()).map_err(|error| Error::in_file(path, error))
+}
+
+/// DeepSeek-R1's distillations ask for a first token only in their config. A template in
+/// `tokenizer.json` has the last word.
+fn add_bos(inner: &mut tokenizers::Tokenizer, config: &Fields) -> Result<()> {
+    let own = json!(inner.get_post_processor());
+    let is_asked = config.get("add_bos_token") == Some(&Value::Bool(true));
+    let bos = named_token(config, "bos_token");
+    let Some((bos, id)) = bos.and_then(|bos| Some((bos, inner.token_to_id(bos)?))) else {
+        return Ok(());
+    };
+    if is_asked && (own.is_null() || own["type"] == "ByteLevel") {
+        let first = json!({"SpecialToken": {"id": bos, "type_id": 0}});
+        let text = json!([first, {"Sequence": {"id": "A", "type_id": 0}}]);
+        let template = json!({
+            "type": "TemplateProcessing", "single": text, "pair": text,
+            "special_tokens": {bos: {"id": bos, "ids": [id], "tokens": [bos]}},
+        });
+        let template: PostProcessorWrapper = serde_json::from_str(&template.to_string())
+            .map_err(|error| Error::Load(error.to_string()))?;
+        inner.with_post_processor(Some(template));
+    }
+    Ok(())
+}
+
+fn named_token<'a>(config: &'a Fields, role: &str) -> Option<&'a str> {
+    config.get(role).and_then(|token| token.get("content").unwrap_or(token).as_str())
 }
 
 /// The files that a `model.safetensors.index.json` names, sorted.

@@ -7,6 +7,9 @@ use serde_json::{Value, json};
 use crate::{Error, Result};
 
 const MAX_GRAMMAR_BYTES: usize = 256 << 10;
+// Time and memory grow with the square of the parts in a row that may each be left out.
+const MAX_OPTIONAL_PROPERTIES: usize = 1024;
+const MAX_OPTIONAL_MARKS: usize = 4096;
 
 /// What the whole of an output must match.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -20,7 +23,7 @@ pub enum Grammar {
 }
 
 impl Grammar {
-    /// Its bytes, unless they are too many.
+    /// Its bytes, unless it is too large to compile.
     pub(super) fn checked_size(&self) -> Result<usize, String> {
         let size = match self {
             Self::Json(text) | Self::Regex(text) | Self::Lark(text) => text.len(),
@@ -28,6 +31,18 @@ impl Grammar {
         };
         if size > MAX_GRAMMAR_BYTES {
             return Err(format!("it has {size} bytes, and the limit is {MAX_GRAMMAR_BYTES}"));
+        }
+        if let Self::Regex(text) | Self::Lark(text) = self {
+            let marks = |rule: &str| rule.matches(['?', '*']).count();
+            let most = match self {
+                Self::Lark(_) => text.lines().map(marks).max().unwrap_or(0),
+                _ => marks(text),
+            };
+            if most > MAX_OPTIONAL_MARKS {
+                return Err(format!(
+                    "a rule has {most} of ? and *; the limit is {MAX_OPTIONAL_MARKS}"
+                ));
+            }
         }
         Ok(size)
     }
@@ -64,6 +79,7 @@ pub fn compact_json_schema(schema: &str) -> Result<String> {
 /// Given free whitespace, a small model pads until it runs out of tokens.
 fn compact(text: &str) -> Result<Value, String> {
     let mut schema = serde_json::from_str(text).map_err(|e| format!("not JSON: {e}"))?;
+    check_properties(&schema)?;
     let Value::Object(fields) = &mut schema else {
         return Err("a JSON schema must be an object".into());
     };
@@ -73,6 +89,21 @@ fn compact(text: &str) -> Result<Value, String> {
         options.entry("key_separator").or_insert(json!(": ?"));
     }
     Ok(schema)
+}
+
+/// The parser has bounded the depth of `schema`.
+fn check_properties(schema: &Value) -> Result<(), String> {
+    let listed = schema["properties"].as_object().map_or(0, |properties| properties.len());
+    let optional = listed.saturating_sub(schema["required"].as_array().map_or(0, Vec::len));
+    if optional > MAX_OPTIONAL_PROPERTIES {
+        let limit = MAX_OPTIONAL_PROPERTIES;
+        return Err(format!("an object has {optional} optional properties; the limit is {limit}"));
+    }
+    match schema {
+        Value::Object(fields) => fields.values().try_for_each(check_properties),
+        Value::Array(items) => items.iter().try_for_each(check_properties),
+        _ => Ok(()),
+    }
 }
 
 pub(super) fn failure(cause: impl std::fmt::Display) -> String {

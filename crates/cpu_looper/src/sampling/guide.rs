@@ -1,9 +1,9 @@
 //! Guided decoding: only tokens that keep the output within a grammar.
 
 use std::collections::VecDeque;
-use std::panic::resume_unwind;
+use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
-use std::thread;
+use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use llguidance::toktrie::{TokEnv, TokRxInfo, TokTrie, TokenizerEnv};
@@ -26,20 +26,30 @@ const BASE_STACK_BYTES: usize = 2 << 20;
 const STACK_BYTES_PER_GRAMMAR_BYTE: usize = 2 << 10;
 /// The caller's own stack holds a grammar this short, which saves starting a thread.
 const SHALLOW_GRAMMAR_BYTES: usize = 128;
+const COMPILE_TIME: Duration = Duration::from_secs(10);
+const MAX_OVERDUE: usize = 2;
 
 /// Compiles grammars for one vocabulary, while the caller waits, so that the looper never waits.
 pub(crate) struct GuideCompiler {
     tokenizer: Arc<Tokenizer>,
     vocab_size: usize,
     /// Built on first use: it takes a moment, and most engines never need it.
-    factory: OnceLock<Result<ParserFactory, String>>,
+    factory: OnceLock<Result<Arc<ParserFactory>, String>>,
     /// The latest first.
     recent: Mutex<VecDeque<(Grammar, Arc<Guide>)>>,
+    /// llguidance cannot be interrupted, so a compilation that is given up runs on.
+    overdue: Mutex<Vec<JoinHandle<()>>>,
 }
 
 impl GuideCompiler {
     pub fn new(tokenizer: Arc<Tokenizer>, vocab_size: usize) -> Self {
-        Self { tokenizer, vocab_size, factory: OnceLock::new(), recent: Mutex::default() }
+        Self {
+            tokenizer,
+            vocab_size,
+            factory: OnceLock::new(),
+            recent: Mutex::default(),
+            overdue: Mutex::default(),
+        }
     }
 
     /// Requests with the same grammar share one guide, which their samples fork.
@@ -49,38 +59,47 @@ impl GuideCompiler {
             return Ok(guide.clone());
         }
         // Without the lock, so that a slow grammar holds up no other.
-        let guide = Arc::new(self.compile_anew(grammar)?);
+        let guide =
+            Arc::new(self.compile_anew(grammar).map_err(|cause| Error::Request(failure(cause)))?);
         let mut recent = recent();
         recent.truncate(KEPT_GUIDES - 1);
         recent.push_front((grammar.clone(), guide.clone()));
         Ok(guide)
     }
 
-    fn compile_anew(&self, grammar: &Grammar) -> Result<Guide> {
-        let compile = || {
-            let grammar = grammar.translate()?;
-            let factory = self.factory.get_or_init(|| self.new_factory()).as_ref()?;
-            let mut matcher = Matcher::new(factory.create_parser(grammar));
+    fn compile_anew(&self, grammar: &Grammar) -> Result<Guide, String> {
+        let size = grammar.checked_size()?;
+        let factory = self.factory.get_or_init(|| self.new_factory().map(Arc::new)).clone()?;
+        let grammar = grammar.clone();
+        let compile = move || {
+            let mut matcher = Matcher::new(factory.create_parser(grammar.translate()?));
             // Some faults show only when the first mask is computed.
             matcher.compute_mask_or_eos().map_err(|error| error.to_string())?;
             Ok(Guide { matcher, scout: None, slow_masks: 0 })
         };
-        let with_enough_stack = |size| {
-            if size <= SHALLOW_GRAMMAR_BYTES {
-                return compile();
+        if size <= SHALLOW_GRAMMAR_BYTES {
+            return compile();
+        }
+        let mut overdue = self.overdue.lock().unwrap_or_else(PoisonError::into_inner);
+        overdue.retain(|thread| !thread.is_finished());
+        if overdue.len() >= MAX_OVERDUE {
+            return Err("earlier guides are still compiling past their time; try again".into());
+        }
+        drop(overdue);
+        let (sender, receiver) = mpsc::channel();
+        let stack = BASE_STACK_BYTES + size * STACK_BYTES_PER_GRAMMAR_BYTE;
+        let builder = thread::Builder::new().name("scaffold-guide".into()).stack_size(stack);
+        let thread = builder
+            .spawn(move || drop(sender.send(compile())))
+            .map_err(|error| format!("no memory to compile it in: {error}"))?;
+        match receiver.recv_timeout(COMPILE_TIME) {
+            Ok(outcome) => outcome,
+            Err(RecvTimeoutError::Disconnected) => Err("compiling it failed".into()),
+            Err(RecvTimeoutError::Timeout) => {
+                self.overdue.lock().unwrap_or_else(PoisonError::into_inner).push(thread);
+                Err(format!("compiling it takes over {} seconds", COMPILE_TIME.as_secs()))
             }
-            let stack = BASE_STACK_BYTES + size * STACK_BYTES_PER_GRAMMAR_BYTE;
-            let builder = thread::Builder::new().name("scaffold-guide".into()).stack_size(stack);
-            thread::scope(|scope| {
-                let spawned = builder.spawn_scoped(scope, compile);
-                let compiling = spawned.map_err(|e| format!("no memory to compile it in: {e}"))?;
-                compiling.join().unwrap_or_else(|panic| resume_unwind(panic))
-            })
-        };
-        grammar
-            .checked_size()
-            .and_then(with_enough_stack)
-            .map_err(|cause| Error::Request(failure(cause)))
+        }
     }
 
     fn new_factory(&self) -> Result<ParserFactory, String> {

@@ -7,11 +7,12 @@ import sqlite3
 import threading
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from scaffold_cpu._native import RequestError
 
+from ..identity import cache_folder
 from .record import SampleRecord
 
 _log = logging.getLogger("scaffold_cpu")
@@ -21,8 +22,12 @@ FORMAT_VERSION = 1
 _APPLICATION_ID = int.from_bytes(b"scpu", "big")
 _DEFAULT_LIMIT = 1 << 30
 _LEAST_LIMIT = 1 << 16
-# One record may take this share of the store, so that context logits cannot flush it.
+# One record may take this share of the store.
 _LARGEST_SHARE = 1 / 16
+# Enough for a reward model's scores. A vocabulary's logits would soon flush every sample.
+_MOST_LOGIT_BYTES = 16 << 10
+# A server's run never ends, so what it has used is spared only for this long.
+_RUN_SECONDS = 7 * 24 * 3600
 _BUSY_SECONDS = 2.0
 _SMALLEST_DATABASE_BYTES = 512
 # A new row gets the highest id, so the lowest is the oldest.
@@ -54,6 +59,9 @@ class Database:
         self._closed = self._warned = False
         # Once a lock has outlasted the timeout, nothing waits for it until a write succeeds.
         self._waits_for_locks = True
+        # The keys that this run has read or written, and the last row that eviction has passed.
+        self._used: set[bytes] = set()
+        self._passed, self._used_until = 0, time.monotonic() + _RUN_SECONDS
 
     def warn(self, cause: object) -> None:
         if not self._warned:
@@ -61,25 +69,25 @@ class Database:
             message = "sample store %s: %s. Results are unaffected, but may be computed again"
             _log.warning(message, self._path, cause)
 
-    def open(self, build: str) -> None:
-        """Samples hold for one `build` of the engine. If this one is new to the file, say so."""
+    def open(self, version: str) -> None:
+        """Samples hold for one `version` of the arithmetic. If the file has others, say so once."""
         with self._forgiving():
             if (connection := self._connected()) is None or self._warned:
                 return
-            connection.execute("CREATE TABLE IF NOT EXISTS builds (digest TEXT PRIMARY KEY)")
-            if connection.execute("SELECT 1 FROM builds WHERE digest = ?", [build]).fetchall():
+            connection.execute("CREATE TABLE IF NOT EXISTS arithmetic (version TEXT PRIMARY KEY)")
+            if (version,) in connection.execute("SELECT version FROM arithmetic").fetchall():
                 return
-            # Counted first, since another process of this build may be about to add its own.
+            # Counted first, since another process of this version may be about to add its own.
             old = connection.execute("SELECT count(*) FROM samples").fetchall()[0][0]
-            if (
-                connection.execute("INSERT OR IGNORE INTO builds VALUES (?)", [build]).rowcount
-                and old
-            ):
+            added = connection.execute("INSERT OR IGNORE INTO arithmetic VALUES (?)", [version])
+            if added.rowcount and old:
                 self.warn(f"its {old} samples are of another release, and are kept but not used")
+                self._warned = False  # That is no fault, so one may still be told.
 
     def read(self, key: bytes) -> SampleRecord | None:
         with self._forgiving():
             if (connection := self._connected()) and (row := self._sound_row(connection, key)):
+                self._used.add(key)
                 return SampleRecord.decode(row[1])
         return None
 
@@ -92,16 +100,25 @@ class Database:
             rows = [
                 (key, record.progress, record.encode())
                 for key, record in records.items()
-                if record.logit_bytes <= largest
+                if record.logit_bytes <= _MOST_LOGIT_BYTES
             ]
             with _transaction(connection):
+                if _bytes_in_use(connection) > self._limit:
+                    # It was filled under a higher limit, which this shell may merely lack.
+                    self.warn(f"it holds more than {LIMIT_VARIABLE} allows, so nothing is added")
+                    return
                 for key, progress, data in rows:
                     # Another process may have taken the sample further.
                     old = self._sound_row(connection, key)
                     if len(data) <= largest and (old is None or old[0] < progress):
                         row = (key, progress, _checksum(key, progress, data), data)
                         connection.execute("REPLACE INTO samples VALUES (NULL, ?, ?, ?, ?)", row)
-                self._trim(connection)
+                        self._used.add(key)
+                if not self._make_space(connection):
+                    connection.rollback()
+                    self.warn(
+                        f"this run does not fit in {self._limit} bytes (see {LIMIT_VARIABLE})"
+                    )
             self._set_waiting(True)
 
     def close(self) -> None:
@@ -135,12 +152,22 @@ class Database:
             self.warn("a sample in it is damaged")
         return None
 
-    def _trim(self, connection: sqlite3.Connection) -> None:
-        pages = self._limit // _pragma(connection, "page_size")
-        oldest = "DELETE FROM samples WHERE id = (SELECT min(id) FROM samples)"
-        while _pragma(connection, "page_count") - _pragma(connection, "freelist_count") > pages:
-            if not connection.execute(oldest).rowcount:
-                break
+    def _make_space(self, connection: sqlite3.Connection) -> bool:
+        """Drop the oldest samples that this run has not used. False if that is not enough.
+
+        Otherwise a run that is a little too large would evict each sample just before its repeat.
+        """
+        if time.monotonic() > self._used_until:
+            self._used, self._passed = set(), 0
+            self._used_until = time.monotonic() + _RUN_SECONDS
+        following = "SELECT id, key FROM samples WHERE id > ? ORDER BY id LIMIT 1"
+        while _bytes_in_use(connection) > self._limit:
+            if not (found := connection.execute(following, [self._passed]).fetchall()):
+                return False
+            self._passed, key = found[0]
+            if key not in self._used:
+                connection.execute("DELETE FROM samples WHERE id = ?", [self._passed])
+        return True
 
     def _connected(self) -> sqlite3.Connection | None:
         if self._connection is None and not self._closed:
@@ -150,15 +177,30 @@ class Database:
     def _connect(self) -> sqlite3.Connection:
         path = self._path
         if not path.exists():
-            path.parent.mkdir(parents=True, exist_ok=True)
+            path.parent.mkdir(0o700, parents=True, exist_ok=True)
+            # It holds users' prompts. SQLite gives its other files the same mode.
+            path.touch(0o600)
         # SQLite would take a file of one byte for an empty one.
         elif not path.is_file() or 0 < path.stat().st_size < _SMALLEST_DATABASE_BYTES:
             raise _Unusable("it is not a sample store, so it is left alone")
         elif not (os.access(path, os.W_OK) and os.access(path.parent, os.W_OK)):
             self.warn("it is read-only")
-            # With no write-ahead log there, `ro` would need to create one.
-            return self._open("mode=ro" if os.path.exists(f"{path}-wal") else "immutable=1")
-        return self._open("mode=rwc")
+            return self._open_to_read()
+        elif path == default_store_path().absolute():
+            with suppress(OSError):  # 0.1 left it open to other users.
+                path.chmod(0o600)
+        try:
+            return self._open("mode=rwc")
+        except sqlite3.OperationalError as error:
+            if "disk" not in str(error):
+                raise
+            self.warn(error)
+            return self._open_to_read()
+
+    def _open_to_read(self) -> sqlite3.Connection:
+        # With no write-ahead log there, `ro` would need to create one.
+        log = Path(f"{self._path}-wal")
+        return self._open("mode=ro" if log.exists() and log.stat().st_size else "immutable=1")
 
     def _open(self, mode: str) -> sqlite3.Connection:
         timeout = self._waits_for_locks * _BUSY_SECONDS
@@ -178,6 +220,16 @@ class Database:
             connection.close()
             raise
         return connection
+
+
+def default_store_path() -> Path:
+    """The store that `eval` uses unless it is told otherwise."""
+    return cache_folder() / "samples.sqlite"
+
+
+def _bytes_in_use(connection: sqlite3.Connection) -> int:
+    pages = _pragma(connection, "page_count") - _pragma(connection, "freelist_count")
+    return pages * _pragma(connection, "page_size")
 
 
 def _size_limit() -> int:

@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 from scaffold_cpu._native import (
     MAX_UNFINISHED_SAMPLES,
@@ -20,18 +19,13 @@ from scaffold_cpu._native import (
 )
 from scaffold_cpu.records import EngineStats, GenerationStep, ModelInfo
 
-from ..identity import Identity, LoadedModel, cache_folder
+from ..identity import Identity, LoadedModel
 from ..protocol import Engine, Outbox, final_step
 from .database import Database
 from .record import RepeatableRequest, SampleRecord
 from .samples import Cursor, Replay, SampleTable, SharedSample
 
 _JOIN_SECONDS = 10.0
-
-
-def default_store_path() -> Path:
-    """The store that `eval` uses unless it is told otherwise."""
-    return cache_folder() / "samples.sqlite"
 
 
 def with_store(model: LoadedModel, database: Database) -> Engine:
@@ -42,7 +36,7 @@ def with_store(model: LoadedModel, database: Database) -> Engine:
     elif differing := [name for name in known[0] if any(i[name] != known[0][name] for i in known)]:
         database.warn(f"it is not used, because the replicas differ in {', '.join(differing)}")
     else:
-        database.open(known[0]["build"])
+        database.open(str(known[0]["arithmetic"]))
         return StoredEngine(model.engine, database, known[0])
     return model.engine
 

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from datetime import datetime
-from functools import cached_property
+from functools import cached_property, partial
 from types import MappingProxyType
 from typing import Any, Literal
 
@@ -198,15 +198,16 @@ class Setup:
             **(self.strategy.settings(self.defaults["sampling"]) if self.strategy else {}),
         }
 
-    def identity(self) -> dict[str, Any]:
+    def identity(self, *, by_sha256: bool = False) -> dict[str, Any]:
         """What of the models' files decides the answers. Nothing is loaded for it."""
-        scorer = self.reward_model and brief_identity(self.reward_model.options)["weights"]
+        identify = partial(brief_identity, by_sha256=by_sha256)
+        scorer = self.reward_model and identify(self.reward_model.options)["weights"]
         tokenizer = self.engine.load_tokenizer()
         config = generation_config(self.engine.model, self.engine.revision)
         ends = [tokenizer.eos_token_id, config.get("eos_token_id"), config.get("suppress_tokens")]
         template = self.prompts != "raw" and [tokenizer.chat_template, tokenizer.bos_token_id]
         return {
-            **brief_identity(self.engine),
+            **identify(self.engine),
             "chat_template": source_digest(ascii(template).encode()),
             "end_tokens": source_digest(ascii(ends).encode()),
             **({"reward_weights": scorer} if scorer else {}),

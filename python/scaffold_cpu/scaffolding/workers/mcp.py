@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Coroutine, Iterable, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
+from importlib.metadata import version
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, TypeVar
 from urllib.parse import urlsplit
@@ -35,8 +36,8 @@ class MCPWorker(Worker):
     """
 
     def __init__(self, urls: Iterable[str] | str, *, timeout: float = 120.0) -> None:
-        if find_spec("mcp") is None:
-            raise ImportError('MCPWorker needs mcp: pip install ".[mcp]" in a clone')
+        if find_spec("mcp") is None or not version("mcp").startswith("1."):
+            raise ImportError('MCPWorker needs mcp 1: pip install ".[mcp]" in a clone')
         self.urls = [urls] if isinstance(urls, str) else list(urls)
         schemes = {urlsplit(url).scheme if isinstance(url, str) else None for url in self.urls}
         if not schemes or schemes - {"http", "https"}:

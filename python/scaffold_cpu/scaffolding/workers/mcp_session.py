@@ -6,6 +6,7 @@ from collections.abc import Awaitable
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
+import httpx
 from mcp import ClientSession, McpError, types
 from mcp.client.sse import sse_client
 from mcp.client.streamable_http import streamable_http_client
@@ -15,7 +16,8 @@ from ..runtime.worker import TaskError
 _T = TypeVar("_T")
 _PING_SECONDS = 1.0
 # The library makes these errors itself. The second is for a session that the server forgot.
-_LOST_SESSION_CODES = (types.CONNECTION_CLOSED, 32600)
+# Servers use the first code for their own errors too, so the words must match.
+_LOST_SESSION = ((types.CONNECTION_CLOSED, "Connection closed"), (32600, "Session terminated"))
 
 
 class McpSession:
@@ -51,10 +53,9 @@ class McpSession:
             watch.cancel()
         if not result.content and result.structuredContent is not None:
             return json.dumps(result.structuredContent, ensure_ascii=False)
-        return "\n".join(
-            block.text if isinstance(block, types.TextContent) else f"[{block.type}]"
-            for block in result.content
-        )
+        # An embedded resource may be a file's text. An image has none.
+        parts = ((getattr(block, "resource", block), block.type) for block in result.content)
+        return "\n".join(getattr(part, "text", f"[{kind}]") for part, kind in parts)
 
     async def close(self, timeout: float) -> None:
         self._is_over.set()
@@ -64,12 +65,14 @@ class McpSession:
 
     async def _hold(self) -> Exception | None:
         """Gives what broke the connection."""
-        transport: Any = streamable_http_client(self._url)
+        # The client's own limit on a read is 300 seconds, whatever `timeout` is.
+        http = httpx.AsyncClient(follow_redirects=True, timeout=None)
+        transport: Any = streamable_http_client(self._url, http_client=http)
         if urlsplit(self._url).path.rstrip("/").endswith("/sse"):
             # Between two calls, the stream may be silent for any length of time.
             transport = sse_client(self._url, sse_read_timeout=None)  # type: ignore[arg-type]
         try:
-            async with transport as streams, ClientSession(*streams[:2]) as self._client:
+            async with http, transport as streams, ClientSession(*streams[:2]) as self._client:
                 await self._client.initialize()
                 await self._list_tools()
                 self._is_open.set()
@@ -118,7 +121,7 @@ class McpSession:
 
 
 def _is_a_reply(error: BaseException) -> bool:
-    return isinstance(error, McpError) and error.error.code not in _LOST_SESSION_CODES
+    return isinstance(error, McpError) and (error.error.code, str(error)) not in _LOST_SESSION
 
 
 def _cause(error: BaseException | None) -> str:

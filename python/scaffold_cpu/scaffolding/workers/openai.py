@@ -65,6 +65,7 @@ class OpenaiWorker(ModelWorker):
         super().__init__(sampling_params)
         self.tokenizer = tokenizer
         self._totals: Counter[str] = Counter()
+        self._needs_newer_limit = False
         self.async_client = async_client
         self.model = model
         self.kv_cache_hint_enabled = kv_cache_hint_enabled
@@ -133,8 +134,19 @@ class OpenaiWorker(ModelWorker):
             params.update(logprobs=True, top_logprobs=alternatives)
         params = {"messages": message_dicts(task.messages), **params, **tool_options(task)}
         generation = _ServerGeneration(self.end_strings, self._totals)
-        route = self.async_client.chat.completions
-        return await generation.request(route, params, stream=task.streaming_output_flag)
+        route, stream = self.async_client.chat.completions, task.streaming_output_flag
+        # Some servers know only the limit's older name, and OpenAI's later models only the newer.
+        if not self._needs_newer_limit or "max_tokens" not in params:
+            try:
+                return await generation.request(route, params, stream=stream)
+            except Exception as error:
+                is_refusal = getattr(error, "status_code", None) == 400 and "max_tokens" in params
+                if not is_refusal or "max_completion_tokens" not in str(error):
+                    raise
+        params["max_completion_tokens"] = params.pop("max_tokens")
+        await generation.request(route, params, stream=stream)
+        self._needs_newer_limit = True
+        return generation
 
     async def _drop_kv_cache(self, task: DropKVCacheTask) -> TaskStatus:
         if self.kv_cache_hint_enabled:
@@ -212,6 +224,7 @@ class _ServerGeneration(Generation):
         super().__init__(end_strings)
         self._worker_totals = worker_totals
         self._stream: Any = None
+        self._calls_by_index: dict[int | None, Any] = {}
 
     @property
     def finished(self) -> bool:
@@ -287,12 +300,14 @@ class _ServerGeneration(Generation):
             self._take_logprobs(choice.logprobs)
 
     def _take_tool_call(self, call: Any) -> None:
-        # A stream sends each call's arguments in pieces, under the call's index.
-        index = getattr(call, "index", None)
-        if index is None or index >= len(self.tool_calls):
+        # A stream sends each call's arguments in pieces, under the call's index. Some servers
+        # give every call the index 0, so a new id also begins a new call.
+        begun = self._calls_by_index.get(index := getattr(call, "index", None))
+        if self._stream is None or begun is None or call.id not in (None, "", begun.id):
             self.tool_calls.append(call)
+            self._calls_by_index[index] = call
         elif call.function is not None:
-            function = self.tool_calls[index].function
+            function = begun.function
             function.arguments = (function.arguments or "") + (call.function.arguments or "")
 
     def _take_logprobs(self, logprobs: Any) -> None:

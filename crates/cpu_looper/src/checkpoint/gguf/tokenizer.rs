@@ -30,6 +30,15 @@ const GEMMA4_MARKERS: [&str; 7] = [
     "<tool_response|>",
     r#"<|"|>"#,
 ];
+const TURN_STARTS: [&str; 2] = ["<start_of_turn>", "<|im_start|>"];
+/// How the model's makers say to sample: llama.cpp's names, and those of transformers.
+const ADVICE: [(&str, &str); 5] = [
+    ("temp", "temperature"),
+    ("top_k", "top_k"),
+    ("top_p", "top_p"),
+    ("min_p", "min_p"),
+    ("penalty_repeat", "repetition_penalty"),
+];
 
 /// Finding a piece's merges takes time quadratic in its length. Real pieces are far shorter.
 const MAX_PIECE_BYTES: usize = 1024;
@@ -69,6 +78,10 @@ pub(super) fn build(metadata: &Fields) -> Result<Tokenizer> {
     );
     for (role, name) in [("bos", "bos_token"), ("eos", "eos_token")] {
         config.extend(vocabulary.token_for(role)?.map(|(token, _)| (name, token.into())));
+    }
+    for (key, name) in ADVICE {
+        let value = metadata.get(&format!("general.sampling.{key}"));
+        config.extend(value.map(|value| (name, value.to_string())));
     }
     let damaged = |error| Error::Load(format!("the tokenizer is damaged: {error}"));
     let mut inner: tokenizers::Tokenizer = description.to_string().parse().map_err(damaged)?;
@@ -194,8 +207,13 @@ impl<'a> Vocabulary<'a> {
     }
 
     fn added_tokens(&self) -> Vec<AddedToken> {
-        let added = (0..self.tokens.len())
-            .filter(|&id| matches!(self.types[id], UNKNOWN | CONTROL | USER_DEFINED));
+        // Some exporters type the markers of a turn as ordinary pieces.
+        let is_marker = |token: &str| {
+            [&TURN_STARTS[..], &TURN_ENDS, &USUAL_END_TOKENS].iter().any(|all| all.contains(&token))
+        };
+        let added = (0..self.tokens.len()).filter(|&id| {
+            matches!(self.types[id], UNKNOWN | CONTROL | USER_DEFINED) || is_marker(self.tokens[id])
+        });
         // GGUF cannot record that Phi-3's chat markers swallow the whitespace after them.
         let is_phi3 = self.metadata.get("general.architecture").is_some_and(|name| name == "phi3")
             && self.metadata.get("tokenizer.ggml.model").is_some_and(|name| name == "llama");
