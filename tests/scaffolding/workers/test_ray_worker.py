@@ -300,7 +300,8 @@ def test_sigterm_stops_eval_and_its_replicas_without_a_word(long_dir, problems):
             process.kill()
 
     after_the_printout = errors.partition("Its reference: 1\n\n")[1:]
-    assert (process.returncode, *after_the_printout) == (143, "Its reference: 1\n\n", "")
+    assert process.returncode == 128 + signal.SIGTERM
+    assert after_the_printout == ("Its reference: 1\n\n", "")
     wait_until(lambda: all(map(is_gone, children)))
 
 
