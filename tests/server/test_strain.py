@@ -90,3 +90,8 @@ def test_a_schema_is_strict_only_if_it_says_so(server):
     schema = {"type": "array", "uniqueItems": True}
     assert server.call(CHAT, with_schema(schema))[0] == 200
     assert server.call(CHAT, with_schema(schema, strict=True))[0] == 400
+
+
+def test_a_response_whose_chat_would_be_oversized_is_refused(server):
+    body = {"input": HI["messages"] * 10_000, "instructions": "One more."}
+    assert server.call(RESPOND, body)[0] == 400

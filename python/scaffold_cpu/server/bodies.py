@@ -49,9 +49,9 @@ class Body(Strict):
 BodyT = TypeVar("BodyT", bound=Body)
 
 
-def parse_body(kind: type[BodyT], data: bytes) -> BodyT:
+def parse_body(kind: type[BodyT], data: bytes | dict[str, Any]) -> BodyT:
     try:
-        return kind.model_validate_json(data)
+        return kind.model_validate_json(data) if isinstance(data, bytes) else kind(**data)
     except ValidationError as invalid:
         first = invalid.errors(include_url=False, include_input=False)[0]
         if not first["loc"]:

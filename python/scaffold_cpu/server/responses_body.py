@@ -18,6 +18,7 @@ from .bodies import (
     StreamOptions,
     Strict,
     Verbosity,
+    parse_body,
     refusal,
 )
 from .wire import is_json
@@ -86,7 +87,9 @@ class _Tool(Strict):
 
     def for_chat(self, name: str, namespace: "_Tool | None") -> dict[str, Any]:
         function = self.model_dump(include={"parameters", "strict"}, exclude_none=True)
-        about = [namespace.description if namespace else None, self.description]
+        # A namespace is described once, with its first tool.
+        first = namespace if namespace and namespace.tools and namespace.tools[0] is self else None
+        about = [first.description if first else None, self.description]
         if self.type == "custom":
             text = {"input": {"type": "string"}}
             function["parameters"] = {"type": "object", "properties": text, "required": ["input"]}
@@ -159,7 +162,7 @@ class ResponsesBody(ConversationFields):
         if not messages:
             raise refusal("input", "has no message")
         format = self.text.format
-        return ChatBody(
+        fields = dict(
             **{name: getattr(self, name) for name in ConversationFields.model_fields},
             messages=messages,
             max_completion_tokens=self.max_output_tokens,
@@ -172,6 +175,7 @@ class ResponsesBody(ConversationFields):
                 type=format.type, json_schema=format if format.type == "json_schema" else None
             ),
         )
+        return parse_body(ChatBody, fields)
 
     def echoed(self) -> dict[str, Any]:
         echoed = self.model_dump(include=_ECHOED, by_alias=True)

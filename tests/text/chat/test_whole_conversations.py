@@ -7,12 +7,19 @@ import re
 import pytest
 from scaffold_cpu import RequestError
 from scaffold_cpu.scaffolding import chat_prompt
-from scaffold_cpu.text import prepare_chat
 from scaffold_cpu.text.chat import formats
 from scaffold_cpu.text.chat.parser import ReplyFormat, ReplyParser, ThinkingState
 from scaffold_cpu.text.chat.tools import read_tool_use
 from support.conversations import TOOLS, conversation, faults_in
-from text.chat.test_formats import TEMPLATES, alternating, babble, babbler, prepare, tool
+from text.chat.test_formats import (
+    TEMPLATES,
+    alternating,
+    babble,
+    babbler,
+    past_round,
+    prepare,
+    tool,
+)
 
 __all__ = ["babbler"]
 
@@ -108,14 +115,33 @@ def test_a_template_that_walks_a_schema_sees_its_types(tiny_llm, schema, shown):
     assert f"{shown})" in prompt
 
 
-def test_references_that_double_at_each_level_are_refused(tiny_llm):
-    levels = {
-        f"d{n}": {"properties": dict.fromkeys("ab", {"$ref": f"#/$defs/d{n + 1}"})}
-        for n in range(25)
-    }
+@pytest.mark.parametrize("template", [habit(), WALKING], ids=["as JSON", "walked"])
+@pytest.mark.parametrize("shape", ["doubling", "each names all"])
+def test_references_make_a_schema_only_so_much_larger(tiny_llm, template, shape):
+    def level(number):
+        targets = [number + 1] * 2 if shape == "doubling" else range(25)
+        return fields(**{f"p{at}": {"$ref": f"#/$defs/d{to}"} for at, to in enumerate(targets)})
+
+    levels = {f"d{n}": level(n) for n in range(25)} | {"d25": {"description": "x" * 2000}}
     tools = [function({"$ref": "#/$defs/d0", "$defs": levels})]
-    with pytest.raises(RequestError, match="once their references are written out"):
-        prepare_chat(tiny_llm.tokenizer, [{"role": "user", "content": "?"}], None, tools=tools)
+    prompt = prepare(tiny_llm, template, [{"role": "user", "content": "?"}], tools=tools).prompt
+    assert len(prompt.text) < 30 * len(json.dumps(tools))
+
+
+def test_a_reference_that_stays_keeps_its_definition(tiny_llm):
+    tools = [tool("f", x={"type": "object", "propertyNames": REF})]
+    prompt = prepare(tiny_llm, habit(), [{"role": "user", "content": "?"}], tools=tools).prompt
+    assert '"Digit": {' in prompt.text
+
+
+def test_moving_a_system_message_comes_before_giving_up_the_format_of_calls(tiny_llm):
+    last = (
+        "{{ messages[0].content if messages[0].role == 'system' and messages[-1].role == 'user' }}"
+    )
+    messages = [{"role": role, "content": f"{role} text"} for role in ("system", "user")]
+    template = habit(among="m.role != 'system'", before=last)
+    prompt = prepare(tiny_llm, template, [*messages, *past_round(1)]).prompt.text
+    assert "[user] system text" in prompt and "[tool] =1" in prompt
 
 
 def function(parameters):
@@ -143,7 +169,10 @@ UNION = {"oneOf": [fields(code=TEXT), {"$ref": "#/$defs/B"}], "$defs": {"B": fie
     [
         (UNION, {"code": "4051"}, True),
         (UNION, {"town": "12"}, True),
-        (UNION, {"code": "1", "town": "2"}, False),
+        (UNION, {"code": "1", "road": "2"}, False),
+        ({"anyOf": UNION["oneOf"], "$defs": UNION["$defs"]}, {"code": "1", "town": "2"}, True),
+        (fields(a=TEXT) | {"if": {}, "then": fields(b=TEXT)}, {"a": "x", "b": "y"}, True),
+        (fields(a=TEXT) | {"allOf": [{"$ref": "#"}] * 200}, {"a": "use <parameter=a> here"}, True),
         ({"allOf": [fields(a=TEXT), fields(b=TEXT)]}, {"a": "1", "b": "true"}, True),
         (fields(a=TEXT), {"a": "x", "b": "y"}, False),
         (fields(a=TEXT) | {"additionalProperties": True}, {"a": "x", "b": "y"}, True),

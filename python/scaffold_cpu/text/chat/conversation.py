@@ -63,7 +63,7 @@ def shown_whole(
     wanted = {at for at, turn in enumerate(turns) if marked[at] is not turn}
     refusal: RequestError | None = None
     tried: list[tuple[list[Message], Tools]] = []
-    for form in product(_SYSTEM_FORMS, _PREAMBLE_FORMS, (0, 1, 2)):
+    for form in product(_PREAMBLE_FORMS, _SYSTEM_FORMS, (0, 1, 2)):
         if (attempt := _in_form(marked, tools, capabilities, *form)) in tried:
             continue
         tried.append(attempt)
@@ -85,8 +85,8 @@ def _in_form(
     turns: list[Message],
     tools: Tools,
     capabilities: TemplateCapabilities,
-    place_system: Callable[[list[Message]], list[Message]],
     place_preamble: Callable[[Message], list[Message]] | None,
+    place_system: Callable[[list[Message]], list[Message]],
     strictness: int,
 ) -> tuple[list[Message], Tools]:
     placed: list[Message] = []

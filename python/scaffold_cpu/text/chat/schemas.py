@@ -1,9 +1,11 @@
 """A tool's parameters, read from the whole of its schema: through references and combinators."""
 
+import re
 from collections.abc import Mapping
+from functools import cache
+from itertools import chain, islice, product
 from typing import Any
-
-from scaffold_cpu._native import RequestError
+from urllib.parse import unquote
 
 Schema = dict[str, Any]
 
@@ -11,7 +13,7 @@ DEFINITIONS = ("$defs", "definitions")
 _HOLD_SCHEMAS = ("items", "prefixItems", "additionalProperties", "allOf", "anyOf", "oneOf")
 _HOLD_NAMED_SCHEMAS = ("properties", "patternProperties")
 # References can double a schema at each level, and combinators its variants.
-_MAX_NODES, _MAX_DEPTH, _MAX_VARIANTS = 20_000, 64, 256
+_MOST_GROWTH, _MAX_DEPTH, _MAX_STEPS, _MAX_VARIANTS = 16, 64, 2000, 256
 
 
 def as_schema(value: object) -> Mapping[str, Any]:
@@ -23,30 +25,30 @@ def target_of(reference: object, root: Mapping[str, Any]) -> Mapping[str, Any] |
     if not isinstance(reference, str) or not reference.startswith("#"):
         return None
     target: Any = root
-    for step in reference.split("/")[1:]:
-        target = as_schema(target).get(step.replace("~1", "/").replace("~0", "~"))
+    for step in unquote(reference).split("/")[1:]:
+        named = {str(at): it for at, it in enumerate(target)} if type(target) is list else target
+        target = as_schema(named).get(step.replace("~1", "/").replace("~0", "~"))
     return target if isinstance(target, Mapping) else None
 
 
 def inlined(root: Mapping[str, Any], *, types_unions: bool) -> Schema:
-    """For a template to show. Most look only at `type`, `enum`, `properties` and `items`."""
-    nodes, is_recursive = 0, False
+    """For a template to show. Most look only at `type`, `enum`, `properties` and `items`.
+
+    A reference that leads back to itself, or would make the schema grow too much, stays.
+    """
+    allowance = _MOST_GROWTH * len(repr(root))
+    size_of = cache(lambda reference: len(repr(target_of(reference, root))))
 
     def walk(schema: Any, within: tuple[str, ...], depth: int) -> Any:
-        nonlocal nodes, is_recursive
-        if (nodes := nodes + 1) > _MAX_NODES or depth > _MAX_DEPTH:
-            raise RequestError(
-                f"a tool's parameters may have {_MAX_NODES} schemas, {_MAX_DEPTH} deep, "
-                "once their references are written out"
-            )
+        nonlocal allowance
         if isinstance(schema, list | tuple):
             return [walk(each, within, depth + 1) for each in schema]
-        if not isinstance(schema, Mapping):
+        if not isinstance(schema, Mapping) or depth > _MAX_DEPTH:
             return schema
         if (target := target_of(reference := schema.get("$ref"), root)) is not None:
-            if reference in within:
-                is_recursive = True
+            if reference in within or allowance < 0:
                 return {"type": target.get("type", "object"), **schema}
+            allowance -= size_of(reference)
             own = {key: value for key, value in schema.items() if key != "$ref"}
             return walk({**target, **own}, (*within, str(reference)), depth + 1)
         result = {key: value for key, value in schema.items() if key not in DEFINITIONS}
@@ -57,8 +59,10 @@ def inlined(root: Mapping[str, Any], *, types_unions: bool) -> Schema:
                 result[key] = {name: walk(each, within, depth + 1) for name, each in held.items()}
         return _with_a_type(result) if types_unions else result
 
-    result = walk(root, ("#",), 0)
-    return dict(result) | {key: root[key] for key in DEFINITIONS if is_recursive and key in root}
+    result: Schema = walk(root, ("#",), 0)
+    return result | {
+        key: root[key] for key in DEFINITIONS if key in root and "$ref" in repr(result)
+    }
 
 
 def _with_a_type(schema: Schema) -> Schema:
@@ -71,41 +75,47 @@ def _with_a_type(schema: Schema) -> Schema:
     own |= {"nullable": True} if len(real) < len(options) else {}
     if len(real) == 1 and "properties" not in own:
         return {**real[0], **own}
-    if variants := [each for each in variants_of(schema) if "properties" in each]:
-        properties = {name: _with_a_type(each) for name, each in properties_of(variants).items()}
-        return own | {"type": "object", "properties": properties, "required": required_in(variants)}
-    values = [each.get("enum", [each["const"]] if "const" in each else None) for each in real]
+    if "properties" in own or all("properties" in each for each in real):
+        variants = variants_of(schema)
+        if properties := properties_of(variants):
+            told = {name: _with_a_type(each) for name, each in properties.items()}
+            return own | {"type": "object", "properties": told, "required": required_in(variants)}
+    values: Any = [each.get("enum", [each["const"]] if "const" in each else None) for each in real]
     if all(isinstance(each, list) for each in values):
-        return {**real[0], "type": real[0].get("type", "string"), **own, "enum": sum(values, [])}
-    kinds = " or ".join(dict.fromkeys(str(each.get("type", "any value")) for each in real))
-    description = f"{own.get('description', '')} ({kinds})".strip()
+        return {"type": real[0].get("type", "string"), **own, "enum": list(chain(*values))}
+    # Without quotes or backslashes, which an outer union would double.
+    others = re.sub(r"""["'\\]""", "", repr(real[1:])[1:-1])
+    description = f"{own.get('description', '')} (or else {others})".strip()
     return {"type": "string", **real[0], **own, "description": description}
 
 
 def variants_of(root: Mapping[str, Any]) -> list[Schema]:
     """The plain objects of which the arguments must be one."""
     variants: list[Schema] = []
-    pending: list[tuple[Schema, list[Any]]] = [({}, [root])]
-    for _ in range(_MAX_NODES):
+    # What is known of a variant, the parts that it has yet to take in, and the references taken.
+    pending: list[tuple[Schema, list[Any], set[str]]] = [({}, [root], {"#"})]
+    for _ in range(_MAX_STEPS):
         if not pending or len(variants) + len(pending) > _MAX_VARIANTS:
             break
-        so_far, parts = pending.pop()
+        so_far, parts, taken = pending.pop()
         if not parts:
             variants.append(so_far)
             continue
-        part, rest = as_schema(parts[0]), parts[1:]
+        part, rest = as_schema(parts[0]), parts[1:_MAX_STEPS]
         rest += part["allOf"] if isinstance(part.get("allOf"), list) else []
-        rest += [target] if (target := target_of(part.get("$ref"), root)) else []
-        options = part.get("anyOf") or part.get("oneOf")
-        endings = [[each] for each in options] if isinstance(options, list) else [[]]
+        if (target := target_of(ref := part.get("$ref"), root)) and ref not in taken:
+            rest, taken = [*rest, target], taken | {str(ref)}
+        unions = [part[key] for key in ("anyOf", "oneOf") if isinstance(part.get(key), list)]
+        unions += [[part.get("then"), part.get("else")]] if "if" in part else []
         if part.get("type") in (None, "object") or isinstance(part["type"], list):
-            pending += [(_joined(so_far, part), rest + ending) for ending in reversed(endings)]
+            joined, endings = _joined(so_far, part), [*islice(product(*unions), _MAX_VARIANTS + 1)]
+            pending += [(joined, [*rest, *ending], taken) for ending in reversed(endings)]
     # Of a schema that cannot be followed to its end, nothing is known.
     return variants if variants and not pending else [{}]
 
 
 def _joined(first: Schema, second: Mapping[str, Any]) -> Schema:
-    on_others = ("additionalProperties", "patternProperties")
+    on_others = ("additionalProperties", "patternProperties", "unevaluatedProperties")
     joined = first | {key: second[key] for key in on_others if key in second}
     if isinstance(required := second.get("required"), list):
         joined["required"] = [*first.get("required", ()), *(n for n in required if type(n) is str)]
@@ -131,18 +141,18 @@ def properties_of(variants: list[Schema]) -> dict[str, Any]:
 
 
 def required_in(variants: list[Schema]) -> list[str]:
-    first, *others = (variant.get("required", []) for variant in variants)
+    first, *others = (dict.fromkeys(variant.get("required", ())) for variant in variants)
     return [name for name in first if all(name in other for other in others)]
 
 
 def takes_others(variant: Schema) -> bool:
     """JSON Schema's default is yes, but a function takes only the parameters that it lists."""
-    others = variant.get("additionalProperties", "properties" not in variant)
+    others = variant.get("unevaluatedProperties", "properties" not in variant)
+    others = variant.get("additionalProperties", others)
     return others is not False or bool(variant.get("patternProperties"))
 
 
-def has_a_place_for(names: set[str], variant: Schema) -> bool:
-    declared = variant.get("properties", {})
-    if any(declared.get(name) is False for name in names):
-        return False
-    return takes_others(variant) or names <= {*declared, *variant.get("required", ())}
+def has_a_place_for(name: str, variant: Schema) -> bool:
+    if (own := variant.get("properties", {}).get(name)) is not None:
+        return own is not False
+    return takes_others(variant) or name in variant.get("required", ())

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 from scaffold_cpu._native import RequestError
@@ -23,7 +23,7 @@ class Tool:
         return variants_of(self.parameters)
 
     def takes(self, names: Iterable[str]) -> bool:
-        return any(map(partial(has_a_place_for, set(names)), self.variants))
+        return all(any(has_a_place_for(name, each) for each in self.variants) for name in names)
 
 
 @dataclass(frozen=True, kw_only=True)

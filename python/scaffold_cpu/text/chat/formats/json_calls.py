@@ -14,7 +14,7 @@ from ..schemas import DEFINITIONS, Schema, takes_others, variants_of
 from ..tools import Tool, ToolUse
 from .base import CallFormat, Function, from_json, to_json
 
-_COMBINATORS = ("allOf", "anyOf", "oneOf", "$ref")
+_COMBINATORS = ("allOf", "anyOf", "oneOf", "$ref", "if")
 _SEPARATORS = re.compile(r"[;\s]*")
 _WORD = re.compile(r"[^\[{\n]*")
 _ADDRESS = re.compile(r"[^\s<]*")

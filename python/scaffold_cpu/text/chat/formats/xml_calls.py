@@ -26,7 +26,7 @@ from .base import (
 _FUNCTION, _FUNCTION_END = "<function=", "</function>"
 _PARAMETER, _PARAMETER_END = "<parameter=", "</parameter>"
 _NAME = re.compile(r"[^<>\n]*")
-_TAG = re.compile(rf"{_PARAMETER}([^<>\n]*)>|{_FUNCTION_END}\s*</tool_call>")
+_TAG = re.compile(rf"\n{_PARAMETER}([^<>\n]*)>|{_FUNCTION_END}\s*</tool_call>")
 
 
 class TaggedXml(CallFormat):
