@@ -4,6 +4,7 @@ import hashlib
 import os
 import re
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -25,6 +26,8 @@ CACHE_VARIABLE = "SCAFFOLD_CPU_CACHE"
 ARITHMETIC_VERSION = 1
 # Small enough to stay in a core's own cache.
 _CHUNK_BYTES = 256 << 10
+# The parts of a file are hashed side by side.
+_PART_BYTES = 32 << 20
 
 
 class LoadedModel(NamedTuple):
@@ -138,9 +141,21 @@ def _file_digest(file: Path, is_on_hub: bool, by_sha256: bool) -> str:
     # The Hub's cache names a large file by its SHA-256.
     if is_on_hub and re.fullmatch("[0-9a-f]{64}", blob := file.resolve().name):
         return blob
-    digest: Any = hashlib.sha256() if is_on_hub or by_sha256 else xxhash.xxh3_128()
+    size = file.stat().st_size
+    if is_on_hub or by_sha256:
+        return _hashed(file, hashlib.sha256(), 0, size)
+    starts = range(0, size, _PART_BYTES)
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        return "".join(
+            pool.map(lambda at: _hashed(file, xxhash.xxh3_128(), at, _PART_BYTES), starts)
+        )
+
+
+def _hashed(file: Path, digest: Any, start: int, size: int) -> str:
     with file.open("rb", buffering=0) as stream:
+        stream.seek(start)
         chunk = memoryview(bytearray(_CHUNK_BYTES))
-        while size := stream.readinto(chunk):
-            digest.update(chunk[:size])
+        while count := stream.readinto(chunk[:size]):
+            digest.update(chunk[:count])
+            size -= count
     return str(digest.hexdigest())
