@@ -161,7 +161,7 @@ def test_chat_without_a_template_is_an_error_not_a_guess(tokenizer_with):
 
 
 def test_a_broken_config_is_named(tokenizer_with):
-    with pytest.raises(ModelLoadError, match="tokenizer_config.json is not valid JSON"):
+    with pytest.raises(ModelLoadError, match="tokenizer_config.json: not a valid JSON"):
         tokenizer_with({"tokenizer_config.json": "{"})
 
 

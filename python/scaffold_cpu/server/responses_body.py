@@ -58,7 +58,7 @@ class _Reasoning(Strict):
     mode: Literal["standard"] = "standard"
 
 
-class _Tool(Strict):
+class _ClientTool(Strict):
     """One that the client runs: a function, a `custom` tool that takes text, or a group of them."""
 
     type: Literal["function", "custom", "namespace"]
@@ -67,7 +67,7 @@ class _Tool(Strict):
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
     format: dict[str, Any] | None = None
-    tools: "Items[_Tool] | None" = None
+    tools: "Items[_ClientTool] | None" = None
     # The client's tool results are to fit this schema, so we have nothing to enforce.
     output_schema: Any = None
     defer_loading: Literal[False] = False
@@ -85,7 +85,7 @@ class _Tool(Strict):
                     raise refusal("tools", f"{name} goes with the type {owner!r}")
         return tool
 
-    def for_chat(self, name: str, namespace: "_Tool | None") -> dict[str, Any]:
+    def for_chat(self, name: str, namespace: "_ClientTool | None") -> dict[str, Any]:
         function = self.model_dump(include={"parameters", "strict"}, exclude_none=True)
         # A namespace is described once, with its first tool.
         first = namespace if namespace and namespace.tools and namespace.tools[0] is self else None
@@ -108,7 +108,7 @@ class ResponsesBody(ConversationFields):
     input: str | Objects
     instructions: str | None = None
     max_output_tokens: int | None = None
-    tools: Items[_Tool] = []
+    tools: Items[_ClientTool] = []
     tool_choice: str | dict[str, Any] = "auto"
     text: _Text = _Text()
     reasoning: _Reasoning = _Reasoning()
@@ -143,7 +143,7 @@ class ResponsesBody(ConversationFields):
                 raise refusal(name, "holds a number that is not finite")
         return self
 
-    def callable_tools(self) -> Iterator[tuple[str, _Tool, _Tool | None]]:
+    def callable_tools(self) -> Iterator[tuple[str, _ClientTool, _ClientTool | None]]:
         """Each one's name in the chat, itself, and its namespace."""
         for outer in self.tools:
             for tool in outer.tools or () if outer.type == "namespace" else [outer]:
@@ -185,7 +185,7 @@ class ResponsesBody(ConversationFields):
         return echoed
 
 
-def _as_given(tool: _Tool) -> dict[str, Any]:
+def _as_given(tool: _ClientTool) -> dict[str, Any]:
     always = dict.fromkeys(("parameters", "strict") if tool.type == "function" else ())
     return always | tool.model_dump(by_alias=True, exclude_unset=True)
 

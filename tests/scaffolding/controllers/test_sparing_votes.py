@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 import pytest
+from scaffold_cpu import GuidedDecodingParams
 from scaffold_cpu.scaffolding import (
     AdaptiveVoteController,
     CpuWorker,
@@ -66,9 +67,10 @@ def test_abstainers_do_not_end_an_adaptive_vote():
 
 def test_an_adaptive_vote_draws_the_first_samples_of_the_full_vote(tiny_llm):
     bias = dict(zip(byte_ids("78"), (51.0, 50.0), strict=True))
+    digit = GuidedDecodingParams(regex="[78]")
 
     def samples(name, seed):
-        sampling = {"max_tokens": 1, "logit_bias": bias, "temperature": 1.0, "seed": seed}
+        sampling = {"guided_decoding": digit, "logit_bias": bias, "temperature": 1.0, "seed": seed}
         controller, _ = Strategy(name, samples=16, sampling_params=sampling).build(worker)
         tasks = answer(controller, worker).trace.to_dict()["tasks"]
         return [(task["seed"], task["output"]) for task in tasks]
