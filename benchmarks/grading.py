@@ -29,7 +29,7 @@ SPOILED = ("Reversed", "Another unit", "Another row's")
 def copies(problem: Problem, other: Problem) -> Iterator[tuple[str, str]]:
     """(column, reply) pairs."""
     accepted = [final_reference(each) for each in problem.references]
-    options = dict(zip("ABCDEFGHIJKLMNOPQRSTUVWXYZ", lettered_options(problem.asked), strict=False))
+    options = lettered_options(problem.asked)
     answer, unit = accepted[0], read(accepted[0]).unit
     yield "Boxed", boxed(answer)
     yield "Stated", f"The answer is {answer}."

@@ -3,11 +3,9 @@
 import copy
 import dataclasses
 import json
-import pickle
 import shutil
 from pathlib import Path
 
-import pytest
 from scaffold_cpu import GuidedDecodingParams, Logprob, SamplingParams
 from scaffold_cpu.cli import main
 from scaffold_cpu.scaffolding import (
@@ -21,14 +19,6 @@ from scaffold_cpu.scaffolding import (
 
 STORED = Path(__file__).parent / "01a0aad"
 RUN = ("--strategy", "vote", "--samples", "3", "--max-tokens", "60")
-
-
-@pytest.fixture(params=["as stored", "stored again"])
-def records(request):
-    records = {}
-    for file in STORED.glob("*.pickle"):
-        records |= pickle.loads(file.read_bytes())
-    return records if request.param == "as stored" else pickle.loads(pickle.dumps(records))
 
 
 def test_parameters_are_equal_to_new_ones_and_can_be_submitted(records, llm):

@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import pickle
 import shutil
 import sqlite3
 from contextlib import closing
@@ -17,14 +16,6 @@ from support.waiting import run_python
 
 STORED = Path(__file__).parent / "ad84c09"
 RUN = ("--strategy", "vote", "--samples", "1,3", "--max-tokens", "60")
-
-
-@pytest.fixture(params=["as stored", "stored again"])
-def records(request):
-    records = {}
-    for file in STORED.glob("*.pickle"):
-        records |= pickle.loads(file.read_bytes())
-    return records if request.param == "as stored" else pickle.loads(pickle.dumps(records))
 
 
 def test_parameters_and_results_keep_their_values(records):

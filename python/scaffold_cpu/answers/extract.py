@@ -3,7 +3,6 @@
 import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from string import ascii_uppercase
 from typing import NamedTuple
 
 from scaffold_cpu.text import split_thinking
@@ -177,7 +176,7 @@ def _tagged(reply: str) -> str:
 
 def as_option(answer: str, question: str) -> str:
     """The letter of the option that `answer` names or spells, or the letters of several."""
-    options = dict(zip(ascii_uppercase, lettered_options(question), strict=False))
+    options = lettered_options(question)
     if not options or (it := read(answer)).text in options:
         return it.text if options else answer
     fits = [letter for letter, text in options.items() if Comparer(as_words=True)(text, answer)]

@@ -30,18 +30,18 @@ def kind_of(reference: str, question: str = "") -> str:
 
 def is_accepted(answer: str, references: Sequence[str], question: str, same: Comparer) -> bool:
     """`answer` is what an `Extractor` found."""
-    options = dict(zip("ABCDEFGHIJKLMNOPQRSTUVWXYZ", lettered_options(question), strict=False))
+    options, any_order = lettered_options(question), allows_any_order(question)
     # Beside "9 seasons", a bare "9" does not let in another unit.
     with_units = {read(each).values for each in references if read(each).unit} - {()}
-    for whole in (
-        each for each in references if read(each).unit or read(each).values not in with_units
-    ):
+    for whole in references:
+        if not read(whole).unit and read(whole).values in with_units:
+            continue
         reference = as_option(final_reference(whole), question)
         if answer not in options:
             # An option may be a formula, which the reply spells in another way.
             reference = options.get(reference, reference)
         value = answer if is_equation(read(reference)) else _asked_for(answer, question)
-        if same(reference, value, any_order=allows_any_order(question)) or same(whole, answer):
+        if same(reference, value, any_order=any_order) or same(whole, answer):
             return True
     return False
 

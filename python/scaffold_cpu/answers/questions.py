@@ -1,7 +1,9 @@
 """What a question says about its answer: the options, the kind, and whether order counts."""
 
 import re
+from collections.abc import Mapping
 from functools import lru_cache
+from string import ascii_uppercase
 
 from .spelling import numbers_in
 
@@ -34,8 +36,8 @@ _OPEN = re.compile(
 
 
 @lru_cache(maxsize=256)
-def lettered_options(text: str) -> tuple[str, ...]:
-    """Those of the last run of `A. ...`, `(B) ...` or `c) ...`. The last one ends with its line."""
+def lettered_options(text: str) -> Mapping[str, str]:
+    """By letter, the last run of `A. ...`, `(B) ...` or `c) ...`. The last ends with its line."""
     for pattern in _LABELS:
         runs: list[list[re.Match[str]]] = [[]]
         for label in pattern.finditer(text):
@@ -45,8 +47,9 @@ def lettered_options(text: str) -> tuple[str, ...]:
                 runs[-1].append(label)
         if run := next((run for run in reversed(runs) if len(run) > 1), None):
             ends = [*(label.start() for label in run[1:]), f"{text}\n".find("\n", run[-1].end())]
-            return tuple(text[a.end() : b].strip(" ,;\n") for a, b in zip(run, ends, strict=True))
-    return ()
+            texts = (text[a.end() : b].strip(" ,;\n") for a, b in zip(run, ends, strict=True))
+            return dict(zip(ascii_uppercase, texts, strict=False))
+    return {}
 
 
 def allows_any_order(question: str) -> bool:

@@ -66,6 +66,6 @@ def same_unit(a: str, b: str) -> bool:
     if not any(all("/" in part for part in each) for each in (fewer, more)) and not fewer <= more:
         return False
     rates = sorted(({part for part in each if "/" in part} for each in (fewer, more)), key=len)
-    is_length = any(names[0] in fewer for names in _NAMES[: _LENGTHS.count(",") + 1])
+    is_length = any(entry.split()[0] in fewer for entry in _LENGTHS.split(", "))
     has_dimension = any(part in ("square", "cubic") or "/" in part for part in more - fewer)
     return rates[0] <= rates[1] and not (is_length and has_dimension)

@@ -116,9 +116,10 @@ def tally(
 
 def may_be_slow(answers: Iterable[Any], same_answer: SameAnswer) -> bool:
     """Whether comparing them may wait for math-verify."""
+    if not isinstance(same_answer, Comparer):
+        return False
     texts = {each for each in answers if isinstance(each, str) and not isinstance(each, Calls)}
-    has_formula = any(read(text).sort == "expression" for text in texts)
-    return isinstance(same_answer, Comparer) and len(texts) > 1 and has_formula
+    return len(texts) > 1 and any(read(text).sort == "expression" for text in texts)
 
 
 def short_labels(groups: Sequence[AnswerGroup]) -> list[str]:

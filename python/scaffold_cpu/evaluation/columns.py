@@ -120,7 +120,7 @@ def _labels_and_texts(value: Any) -> tuple[list[str], list[str]]:
     if isinstance(value, str):
         lines = value.strip().splitlines()
         is_lettered = _LABELLED.match(value.lstrip())
-        value = literal(value) or is_lettered and lettered_options(value) or lines
+        value = literal(value) or is_lettered and [*lettered_options(value).values()] or lines
     if isinstance(value, Mapping):
         if isinstance(value.get("text"), list):
             return list(map(text_of, value.get("label") or ())), list(map(text_of, value["text"]))

@@ -41,6 +41,11 @@ class ChatPrompt:
         )
 
 
+def new_mark() -> str:
+    """To find a place again after rendering. Digits come through any escape or change of case."""
+    return str(10**24 + secrets.randbelow(10**24))
+
+
 class Guard:
     """For one rendering of `template`. With `allow_special_tokens`, it changes nothing."""
 
@@ -49,8 +54,7 @@ class Guard:
             raise RequestError("allow_special_tokens must be True or False")
         self._is_off = allow_special_tokens
         self._tokens, self._starts = _control_tokens(tokenizer._added_tokens, template)
-        # Digits come through every escape and change of case.
-        self._mark = str(10**24 + secrets.randbelow(10**24))
+        self._mark = new_mark()
 
     def messages(self, messages: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
         guarded = plain_messages(messages)

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import re
-import secrets
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict
@@ -13,6 +12,7 @@ from typing import Any
 from scaffold_cpu._native import RequestError
 from scaffold_cpu.records import ToolCall
 
+from ..control_tokens import new_mark
 from ..template import plain_messages
 from .capabilities import Message, Render, TemplateCapabilities, Tools
 from .formats import HERMES
@@ -55,7 +55,7 @@ def shown_whole(
         types_unions = capabilities.shows_tools and not capabilities.shows_unions
         tools = [_with_inlined_schema(tool, types_unions) for tool in tools]
     # A text could be escaped or trimmed, or occur elsewhere, so a mark at its end is looked for.
-    mark = str(10**24 + secrets.randbelow(10**24))
+    mark = new_mark()
     marked = [
         turn | {"content": f"{turn['content']}{mark}{at}x"} if turn["content"].strip() else turn
         for at, turn in enumerate(turns)
