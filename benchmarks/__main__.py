@@ -82,7 +82,8 @@ def _parse_arguments() -> argparse.Namespace:
     )
     add("--threads", type=_positive, default=_default_threads())
     add("--text", type=Path, help="GSM8K problems, as JSON lines with `question` and `answer`")
-    add("--passages", type=_positive, default=8, help="of 512 tokens, for accuracy (default: 8)")
+    add("--passages", type=_positive, default=8, help="for accuracy (default: 8)")
+    add("--passage-tokens", type=_positive, default=512, help="(default: 512)")
     add("--results", type=Path, help="folder for the raw results")
     add("--chart", type=Path, help=f"draw the {MAIN_MODEL} model's speeds in this SVG or PNG file")
     args = parser.parse_args()
@@ -175,7 +176,8 @@ def _measure(args: argparse.Namespace, model: str) -> Iterator[tuple[str, list[d
     if wanted(
         "accuracy", in_all=model not in ("1.7B", layout.RANDOM_QWEN) and args.text is not None
     ):
-        yield "accuracy", accuracy.measure(model, engines, args.text, args.passages, threads)
+        passages = args.passages, args.passage_tokens
+        yield "accuracy", accuracy.measure(model, engines, args.text, passages, threads)
     if wanted("loading"):
         yield "loading", scaling.measure_loading(model, ours, rounds, threads)
     if wanted("growth", in_all=model == MAIN_MODEL):

@@ -5,30 +5,32 @@ import sys
 from pathlib import Path
 
 from . import layout
-from .divergence import PASSAGE_TOKENS
 from .engines import BASELINE, Engine
 from .peer_settings import best_settings
 from .process import EngineProcess
 
 
-def _reference(model: str, text_file: Path, passages: int, threads: int) -> Path:
+def _reference(model: str, text_file: Path, passages: tuple[int, int], threads: int) -> Path:
+    count, length = passages
     digest = hashlib.sha256(text_file.read_bytes()).hexdigest()[:12]
-    file = layout.PEERS / "references" / f"{model}-{digest}-{passages}x{PASSAGE_TOKENS}.json"
+    file = layout.PEERS / "references" / f"{model}-{digest}-{count}x{length}.json"
     if not file.exists():
         with EngineProcess(BASELINE, model, threads) as process:
             process.call(
                 "save_reference",
                 model=model,
                 text_file=str(text_file),
-                count=passages,
+                count=count,
+                length=length,
                 file=str(file),
             )
     return file
 
 
 def measure(
-    model: str, engines: list[Engine], text_file: Path, passages: int, threads: int
+    model: str, engines: list[Engine], text_file: Path, passages: tuple[int, int], threads: int
 ) -> list[dict]:
+    """`passages` is their number and their length."""
     reference = _reference(model, text_file.resolve(), passages, threads)
     rows = []
     for engine in engines:

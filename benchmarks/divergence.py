@@ -9,23 +9,21 @@ import numpy as np
 from . import layout
 from .workloads import Tokens
 
-PASSAGE_TOKENS = 512
-
 Logits = Callable[[Tokens], np.ndarray]
 
 
-def read_passages(model: str, gsm8k_file: Path, count: int) -> list[Tokens]:
+def read_passages(model: str, gsm8k_file: Path, count: int, length: int) -> list[Tokens]:
     """Cut the first problems of a GSM8K file, with their solutions, into equal runs of ids."""
     from tokenizers import Tokenizer  # only the peers' environment has it
 
     tokenizer = Tokenizer.from_file(str(layout.checkpoint(model) / "tokenizer.json"))
-    wanted = count * PASSAGE_TOKENS
+    wanted = count * length
     ids: Tokens = []
     for line in gsm8k_file.read_text(encoding="utf-8").splitlines():
         problem = json.loads(line)
         ids += tokenizer.encode(f"{problem['question']}\n{problem['answer']}\n\n").ids
         if len(ids) >= wanted:
-            return [ids[i : i + PASSAGE_TOKENS] for i in range(0, wanted, PASSAGE_TOKENS)]
+            return [ids[i : i + length] for i in range(0, wanted, length)]
     raise ValueError(f"{gsm8k_file} has {len(ids)} tokens, and {wanted} are needed")
 
 

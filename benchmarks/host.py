@@ -46,8 +46,8 @@ class Host:
     def describe(self) -> dict[str, object]:
         return self._runner.describe()
 
-    def save_reference(self, model: str, text_file: str, count: int, file: str) -> None:
-        passages = divergence.read_passages(model, Path(text_file), count)
+    def save_reference(self, model: str, text_file: str, count: int, length: int, file: str) -> None:
+        passages = divergence.read_passages(model, Path(text_file), count, length)
         divergence.save_reference(self._runner.logits, passages, Path(file))
 
     def compare(self, file: str) -> dict[str, float]:

@@ -8,7 +8,6 @@ import sys
 import time
 import urllib.request
 from dataclasses import asdict
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -20,7 +19,6 @@ from . import DRAFT
 _HOST = "127.0.0.1"
 _START_SECONDS = 120
 _REQUEST_SECONDS = 3600
-_SCORED_TOKENS = 512
 
 
 def _free_port() -> int:
@@ -39,6 +37,7 @@ class Runner:
             self._settings["model-draft"] = layout.gguf_file(self._settings.pop(DRAFT), weights)
         self._port = _free_port()
         self._server: subprocess.Popen | None = None
+        self._scorer: Any = None
         # A proxy named in the environment has no business with loopback.
         self._http = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
@@ -87,8 +86,7 @@ class Runner:
         tokens = [result["tokens"] for result in sorted(results, key=lambda r: r["index"])]
         return [tokens[start : start + samples] for start in range(0, len(tokens), samples)]
 
-    @cached_property
-    def _scorer(self) -> Any:
+    def _new_scorer(self, context: int) -> Any:
         # The server gives no logits. The source package's bindings do, from the same build.
         os.environ["LLAMA_CPP_LIB_PATH"] = str(layout.LLAMA_BIN)
         sys.path.insert(0, str(layout.LLAMA_PACKAGE))
@@ -96,7 +94,7 @@ class Runner:
 
         return Llama(
             str(self._file),
-            n_ctx=_SCORED_TOKENS,
+            n_ctx=context,
             n_threads=self._threads,
             n_threads_batch=self._threads,
             logits_all=True,
@@ -104,6 +102,7 @@ class Runner:
         )
 
     def logits(self, token_ids: Tokens) -> np.ndarray:
+        self._scorer = self._scorer or self._new_scorer(len(token_ids))
         self._scorer.reset()
         self._scorer.eval(token_ids)
         return self._scorer.scores[: len(token_ids)]

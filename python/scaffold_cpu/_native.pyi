@@ -103,8 +103,9 @@ class Engine:
         """Load a folder or GGUF file and start the looper.
 
         `options` may hold `quantization`, `num_threads`, `max_batch_size`, `max_num_tokens`,
-        `max_seq_len`, `kv_cache_bytes`, `enable_prefix_caching`, `enable_speculation`, the paths
-        `draft_model` and `tokenizer` and, on rank 0 of several, `communicator`.
+        `max_seq_len`, `kv_cache_bytes`, `kv_cache_bits`, `enable_prefix_caching`,
+        `enable_speculation`, the paths `draft_model` and `tokenizer` and, on rank 0 of several,
+        `communicator`.
         None means the default. An unknown name or a bad value is a `RequestError`.
         `classes` has `GenerationStep`, `Logprob`, `EngineStats` and `ModelInfo`, for the results.
         """

@@ -8,12 +8,9 @@ from release.golden_bits import FOLDER, MODELS
 from scaffold_cpu.engine.identity import ARITHMETIC_VERSION
 from support.waiting import run_python
 
-# AVX-VNNI computes the same integers as AVX2.
-RECORDS = {"portable": "portable", "avx2": "avx2", "avxvnni": "avx2"}
-RECORDS |= {file.stem: file.stem for file in FOLDER.glob("*.json")}
 
 
-@pytest.mark.parametrize("isa", RECORDS)
+@pytest.mark.parametrize("isa", sorted(file.stem for file in FOLDER.glob("*.json")))
 def test_tokens_and_logprobs_are_the_recorded_ones(isa):
     program = f"""
         import json, sys
@@ -26,13 +23,13 @@ def test_tokens_and_logprobs_are_the_recorded_ones(isa):
         pytest.skip(f"this CPU lacks {isa}")
     assert process.returncode == 0, process.stderr
 
-    recorded = json.loads((FOLDER / f"{RECORDS[isa]}.json").read_text())
+    recorded = json.loads((FOLDER / f"{isa}.json").read_text())
     assert json.loads(process.stdout) == {name: [isa, recorded[name]] for name in MODELS}
 
 
 def test_new_bits_need_a_new_version_of_the_arithmetic():
     """Or a sample store would replay the old ones."""
-    digests = {1: {"portable": "a336df55bf2fa7f7", "avx2": "b34c501f1cbfd5f9"}}[ARITHMETIC_VERSION]
+    digests = {2: {"portable": "db0e4816428bd302", "avx2": "1980e8726ad4cdb2"}}[ARITHMETIC_VERSION]
     for name, digest in digests.items():
         bits = json.dumps(json.loads((FOLDER / f"{name}.json").read_text()), sort_keys=True)
         assert hashlib.sha256(bits.encode()).hexdigest()[:16] == digest

@@ -212,6 +212,7 @@ pub fn options(fields: Bound<'_, PyAny>) -> PyResult<Options> {
             "max_num_tokens" => options.max_num_tokens = field.count()?,
             "max_seq_len" => options.max_seq_len = Some(field.count()?),
             "kv_cache_bytes" => options.kv_cache_bytes = Some(field.count()?),
+            "kv_cache_bits" => options.kv_cache_bits = Some(field.count()?),
             "enable_prefix_caching" => options.enable_prefix_caching = field.flag()?,
             "enable_speculation" => options.enable_speculation = field.flag()?,
             "draft_model" => options.draft_model = Some(field.read::<PathBuf>("a path")?),

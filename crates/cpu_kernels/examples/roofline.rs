@@ -101,7 +101,7 @@ fn against_limits(cpu: &Cpu) -> Result {
             for _ in 0..ROUNDS {
                 reads.push(seconds(|| probe::read_weights(cpu, &matrices)));
                 let mut done = 0;
-                let elapsed = seconds(|| done = probe::multiply(cpu, bits));
+                let elapsed = seconds(|| done = probe::multiply(cpu));
                 peaks.push(done as f64 / 1e9 / elapsed);
                 layers.push(seconds(|| multiply_all(cpu, &matrices, &input, rows)));
             }

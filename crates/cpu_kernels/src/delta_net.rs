@@ -234,15 +234,15 @@ impl Job<'_> {
         for (row, own) in rows.clone().zip(inputs.chunks(shape.own_channels())) {
             let scalars = &self.row(row)[shape.row_len() - 2 * value_heads + head..];
             let (b, a) = (scalars[0], scalars[value_heads] + rule.decay_biases[head]);
-            let softplus = a.max(0.0) + (-a.abs()).exp().ln_1p();
-            let decay = (rule.decay_rates[head] * softplus).exp();
+            let softplus = a.max(0.0) + libm::log1pf(libm::expf(-a.abs()));
+            let decay = libm::expf(rule.decay_rates[head] * softplus);
             updates.push(Update {
                 query: &own[..key_dim],
                 key: &own[key_dim..2 * key_dim],
                 value: &own[2 * key_dim + member * value_dim..][..value_dim],
                 // Smaller ones leave subnormal numbers, which some CPUs multiply very slowly.
                 decay: if decay < 1e-20 { 0.0 } else { decay },
-                strength: (1.0 + (-b).exp()).recip(),
+                strength: (1.0 + libm::expf(-b)).recip(),
             });
         }
 

@@ -40,6 +40,10 @@ impl Isa {
         candidates.into_iter().flatten().map(Isa).collect()
     }
 
+    pub(crate) fn portable() -> Isa {
+        Isa(Kind::Portable(Portable::new()))
+    }
+
     pub fn name(self) -> &'static str {
         match self.0 {
             #[cfg(target_arch = "x86_64")]
@@ -62,7 +66,8 @@ impl PartialEq for Isa {
 }
 
 /// Compiles `$body` once per instruction set, with `$simd` bound to that set's
-/// [`Simd`](crate::simd::Simd), and runs the copy that `$isa` names.
+/// [`Simd`](crate::simd::Simd), and runs the copy that `$isa` names. Each copy is a function within
+/// the caller, so a profiler shows it under the caller's name.
 ///
 /// Whatever `$body` calls must be `#[inline(always)]`, closures included. A function that is left
 /// out of line is compiled for the baseline CPU, and makes a call for every vector operation.
@@ -70,18 +75,40 @@ macro_rules! dispatch {
     ($isa:expr, |$simd:ident| $body:expr) => {
         match $isa.0 {
             #[cfg(target_arch = "x86_64")]
-            $crate::isa::Kind::Avx512($simd) => $crate::isa::dispatch!(@run $simd, $body),
+            $crate::isa::Kind::Avx512($simd) => $crate::isa::dispatch!(
+                @avx512 "avx512f,avx512vl,avx512bw,avx512dq,avx512vnni,f16c", $body
+            ),
             #[cfg(target_arch = "x86_64")]
-            $crate::isa::Kind::AvxVnni($simd) => $crate::isa::dispatch!(@run $simd, $body),
+            $crate::isa::Kind::AvxVnni($simd) => {
+                $crate::isa::dispatch!(@avx_vnni "avx2,fma,f16c,avxvnni", $body)
+            }
             #[cfg(target_arch = "x86_64")]
-            $crate::isa::Kind::Avx2($simd) => $crate::isa::dispatch!(@run $simd, $body),
+            $crate::isa::Kind::Avx2($simd) => $crate::isa::dispatch!(@avx2 "avx2,fma,f16c", $body),
             #[cfg(target_arch = "aarch64")]
-            $crate::isa::Kind::Neon($simd) => $crate::isa::dispatch!(@run $simd, $body),
-            $crate::isa::Kind::Portable($simd) => $crate::isa::dispatch!(@run $simd, $body),
+            $crate::isa::Kind::Neon($simd) => $crate::isa::dispatch!(@neon "dotprod", $body),
+            $crate::isa::Kind::Portable($simd) => $crate::isa::portable(#[inline(always)] || $body),
         }
     };
-    (@run $simd:ident, $body:expr) => {
-        $crate::simd::Simd::vectorize($simd, #[inline(always)] || $body)
-    };
+    (@$name:ident $features:literal, $body:expr) => {{
+        #[target_feature(enable = $features)]
+        fn $name<R>(kernel: impl FnOnce() -> R) -> R {
+            kernel()
+        }
+        let kernel = $crate::isa::once(#[inline(always)] || $body);
+        // SAFETY: the `Kind` that led here holds the proof of these features.
+        unsafe { $name(kernel) }
+    }};
 }
 pub(crate) use dispatch;
+
+/// A closure may have an attribute only as an argument.
+#[inline(always)]
+pub(crate) fn once<R, F: FnOnce() -> R>(kernel: F) -> F {
+    kernel
+}
+
+/// Out of line, like the other copies of a kernel, so that their callers stay small.
+#[inline(never)]
+pub(crate) fn portable<R>(kernel: impl FnOnce() -> R) -> R {
+    kernel()
+}

@@ -16,20 +16,25 @@ mod isa;
 mod linear;
 mod logits;
 mod memory;
+mod narrow;
 mod pages;
 mod pool;
+mod quantize;
 mod rows;
 mod short_conv;
 mod simd;
 mod tile;
 
-pub use attention::{AttentionPlan, CachedHeads, HeadShape, PAGE_TOKENS, Place, Scoring};
+pub use attention::{
+    AttentionPlan, CachedHeads, EntryType, HeadShape, PAGE_TOKENS, Place, Scoring,
+};
 pub use delta_net::{DeltaRule, DeltaShape, Scan};
 pub use isa::Isa;
 #[doc(hidden)]
 pub use linear::probe;
 pub use linear::{
-    CodeFormat, CodedRow, FloatType, GroupedProduct, Matrix, Precision, Product, Routes,
+    CodeFormat, CodedRow, FloatType, GroupedProduct, Matrix, Precision, Product, Routes, Table,
+    to_divisors,
 };
 pub use logits::{all_finite, log_sum_exp, max_logit, scaled_exp};
 pub use memory::Arena;

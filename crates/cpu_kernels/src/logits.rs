@@ -1,5 +1,7 @@
 //! The passes of a softmax.
 
+use std::f32::consts::LN_2;
+
 use rten_simd::SimdUnaryOp;
 use rten_vecmath::Exp;
 
@@ -28,7 +30,7 @@ pub fn log_sum_exp(isa: Isa, logits: &[f32]) -> f32 {
         for chunk in logits.chunks(S::LANES) {
             sums = f.add(sums, shifted_exp(simd, chunk, max, 1.0));
         }
-        max + f.sum(sums).ln()
+        max + libm::logf(f.sum(sums))
     }
     dispatch!(isa, |simd| on(simd, logits))
 }
@@ -66,22 +68,47 @@ fn maximum<S: Simd>(simd: S, values: &[f32]) -> f32 {
     simd.max_lane(max)
 }
 
-/// `2^x` for `x ≤ 0`, within two parts in ten million, and exactly zero from -127 down. Attention
-/// spent a fifth of its time in the library's `exp`, which also serves the cases left out here.
+/// `2^x` for `x ≤ ½`, and exactly zero from -127 down. It is within three parts in ten million, or if
+/// `is_rough` one in ten thousand. The library's `exp` is slower, for the cases left out here.
 #[inline(always)]
-pub(crate) fn exp2_of_negative<S: Simd>(simd: S, x: S::F32) -> S::F32 {
+pub(crate) fn exp2_up_to_half<S: Simd>(simd: S, x: S::F32, is_rough: bool) -> S::F32 {
+    /// The Taylor series of `2^fraction`, from its last term: ln(2)^n / n!
+    const SERIES: [f32; 7] =
+        [1.540_353e-4, 1.333_355_8e-3, 9.618_129e-3, 5.550_411e-2, 0.240_226_5, LN_2, 1.0];
+    /// The cubic with the least relative error.
+    const CUBIC: [f32; 4] = [0.055_171_67, 0.242_611_1, 0.693_261, 0.999_928_1];
     /// Adding it rounds to a whole number, and leaves that number's f32 exponent in the low bits.
     const ROUNDER: f32 = 12_582_912.0 + 127.0;
     let f = simd.f32();
     let x = f.max(x, f.splat(-127.0));
     let shifted = f.add(x, f.splat(ROUNDER));
     let fraction = f.sub(x, f.sub(shifted, f.splat(ROUNDER)));
-    // The Taylor series of 2^fraction, from its last term: ln(2)^n / n!
-    let mut series = f.splat(1.540_353e-4);
-    for term in
-        [1.333_355_8e-3, 9.618_129e-3, 5.550_411e-2, 0.240_226_5, std::f32::consts::LN_2, 1.0]
-    {
+    let terms: &[f32] = if is_rough { &CUBIC } else { &SERIES };
+    let mut series = f.splat(terms[0]);
+    for &term in &terms[1..] {
         series = f.mul_add(series, fraction, f.splat(term));
     }
     f.mul(series, simd.i32().shift_left::<23>(shifted.reinterpret_cast()).reinterpret_cast())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn powers_of_two_are_as_close_as_promised() {
+        #[inline(always)]
+        fn power<S: Simd>(simd: S, x: f32, is_rough: bool) -> f64 {
+            exp2_up_to_half(simd, simd.f32().splat(x), is_rough).to_array()[0].into()
+        }
+        for isa in Isa::available() {
+            for (is_rough, tolerance) in [(false, 3e-7), (true, 1e-4)] {
+                let power = |x| dispatch!(isa, |simd| power(simd, x, is_rough));
+                for x in (-3000..=50).map(|step| step as f32 / 100.0) {
+                    assert!((power(x) / f64::from(x).exp2() - 1.0).abs() < tolerance, "{x}");
+                }
+                assert_eq!([power(-127.0), power(f32::NEG_INFINITY)], [0.0; 2]);
+            }
+        }
+    }
 }

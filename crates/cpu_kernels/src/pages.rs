@@ -11,7 +11,7 @@ use crate::memory::{Buffer, Scatter};
 use crate::tile::EvenSplit;
 
 /// Pages are touched and copied in pieces of this size, since one can take megabytes.
-const PIECE_BYTES: usize = 32 << 10;
+const PIECE_BYTES: usize = 16 << 10;
 
 /// Where one piece of a layer, such as a head, lies in every bundle of its kind.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

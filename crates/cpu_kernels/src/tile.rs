@@ -11,6 +11,22 @@ pub(crate) const FLOAT_ROWS: usize = 6;
 /// `ROWS` rows of `S::WIDTH` floats, held in registers.
 pub(crate) type Tile<S, const ROWS: usize> = [[<S as Vectors>::F32; 2]; ROWS];
 
+/// Scratch memory comes in these, so that no vector in it straddles two cache lines.
+#[derive(Clone, Copy, Default, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C, align(64))]
+pub(crate) struct Line([f32; 16]);
+
+impl Line {
+    /// The start of `scratch`, which grows if need be. It holds whatever was left there.
+    pub fn floats(scratch: &mut Vec<Self>, len: usize) -> &mut [f32] {
+        scratch.resize(scratch.len().max(len.div_ceil(16)), Self::default());
+        &mut bytemuck::cast_slice_mut(scratch)[..len]
+    }
+}
+
+/// The same in integers.
+pub(crate) type Sums<S, const ROWS: usize> = [[<S as Vectors>::I32; 2]; ROWS];
+
 /// Rows cut into the fewest parts of a bounded size, as evenly as possible: 16 rows make tiles of
 /// 5, 5 and 6, since a last tile of one or two rows would leave the multipliers waiting.
 #[derive(Clone, Copy)]
@@ -74,7 +90,7 @@ pub(crate) use with_rows;
 /// Asks for a range of memory a little at a time. Asked for in a burst, much of it is dropped.
 pub(crate) struct Prefetcher {
     next: *const u8,
-    lines_per_turn: usize,
+    bytes_per_turn: usize,
 }
 
 impl Prefetcher {
@@ -82,17 +98,34 @@ impl Prefetcher {
 
     #[inline(always)]
     pub fn new((start, len): (*const u8, usize), turns: usize) -> Self {
-        Self { next: start, lines_per_turn: len.div_ceil(Self::CACHE_LINE * turns) }
+        Self { next: start, bytes_per_turn: len.div_ceil(turns) }
     }
 
     #[inline(always)]
     pub fn advance<S: Simd>(&mut self, simd: S) {
-        let end = self.next.wrapping_add(self.lines_per_turn * Self::CACHE_LINE);
-        while self.next < end {
-            simd.prefetch(self.next);
-            self.next = self.next.wrapping_add(Self::CACHE_LINE);
+        simd.prefetch(self.next);
+        let mut offset = Self::CACHE_LINE;
+        while offset < self.bytes_per_turn {
+            simd.prefetch(self.next.wrapping_add(offset));
+            offset += Self::CACHE_LINE;
+        }
+        self.next = self.next.wrapping_add(self.bytes_per_turn);
+    }
+}
+
+/// `sums` plus the 16-bit sums of `narrow`.
+#[inline(always)]
+pub(crate) fn add_narrow<S: Simd, const ROWS: usize>(
+    simd: S,
+    mut sums: Sums<S, ROWS>,
+    narrow: Sums<S, ROWS>,
+) -> Sums<S, ROWS> {
+    for row in 0..ROWS {
+        for half in 0..2 {
+            sums[row][half] = simd.add_narrow(sums[row][half], narrow[row][half]);
         }
     }
+    sums
 }
 
 /// # Safety

@@ -23,7 +23,7 @@ Identity = dict[str, Any]
 
 CACHE_VARIABLE = "SCAFFOLD_CPU_CACHE"
 # Raise it with any change of arithmetic or sampling. The tests tie it to their golden bits.
-ARITHMETIC_VERSION = 1
+ARITHMETIC_VERSION = 2
 # Small enough to stay in a core's own cache.
 _CHUNK_BYTES = 256 << 10
 # The parts of a file are hashed side by side.

@@ -35,6 +35,7 @@ class EngineOptions:
     revision: str | None = None
     tokenizer: ModelName | None = None
     quantization: str | None = _option(changes_bits=True, default="auto")
+    kv_cache_bits: int | None = _option(changes_bits=True)
     max_seq_len: int | None = _option(changes_bits=True)
     tensor_parallel_size: int | None = _option(changes_bits=True, native=False, default=1)
     num_threads: int | None = _option(changes_bits=False)

@@ -1,12 +1,11 @@
 //! Attention for a batch, in one job for each block of queries and KV head.
 
-use super::entry::{Entry, with_entry};
-use super::job::{Job, Workspace, weigh};
+use super::job::{Job, Workspace};
+use super::softmax::Mass;
 use super::spread::attend_in_stretches;
 use super::{AttentionPlan, CachedHeads};
+use crate::isa::dispatch;
 use crate::memory::{Scatter, filled_vec};
-use crate::simd::Simd;
-use crate::simd::ops::*;
 use crate::{Cpu, Pages};
 
 /// How a query's products with the keys become the logits of its softmax.
@@ -28,13 +27,24 @@ impl CachedHeads<'_> {
         qkv: &[f32],
         scoring: Scoring,
     ) -> Vec<f32> {
-        let (Self { shape, areas }, row_len) = (self, qkv.len() / plan.tokens.max(1));
+        let (shape, row_len) = (self.shape, qkv.len() / plan.tokens.max(1));
         assert_eq!(plan.group * shape.kv_heads, shape.query_heads);
         assert_eq!(qkv.len(), plan.tokens * row_len);
         let job = |item: usize| {
             let (head, block) = (item / plan.blocks.len(), &plan.blocks[item % plan.blocks.len()]);
             let (group, count) = (plan.group, block.tokens.len() * plan.group);
-            Job { shape, pages, areas, qkv, row_len, scoring, head, block, group, count }
+            Job {
+                isa: cpu.isa,
+                heads: self,
+                pages,
+                qkv,
+                row_len,
+                scoring,
+                head,
+                block,
+                group,
+                count,
+            }
         };
         let jobs = shape.kv_heads * plan.blocks.len();
         let fill = |out: &Scatter<f32>| {
@@ -43,9 +53,7 @@ impl CachedHeads<'_> {
             }
             cpu.pool.for_each(jobs, |item| {
                 let job = job(item);
-                job.with_workspace(|work| {
-                    with_entry!(cpu.isa, shape, |simd, E| run::<_, E>(simd, &job, work, out))
-                })
+                job.with_workspace(|work, gathered| run(&job, work, gathered, out))
             })
         };
         // SAFETY: the jobs cover every token and head, and each writes all of its outputs.
@@ -53,32 +61,24 @@ impl CachedHeads<'_> {
     }
 }
 
-#[inline(always)]
-fn run<S: Simd, E: Entry>(simd: S, job: &Job, mut work: Workspace, out: &Scatter<f32>) {
-    let (f, stride) = (simd.f32(), job.shape.padded_dim());
-    job.score::<S, E>(simd, &mut work);
-    let Workspace { scores, gathered, softmax, .. } = work;
-    gathered.fill(0.0);
+fn run(job: &Job, work: &mut Workspace, gathered: &mut [f32], out: &Scatter<f32>) {
+    let stride = job.heads.shape.padded_dim();
+    let mut totals: Vec<Mass> = (0..job.count).map(|query| work.no_mass(query)).collect();
     for (number, visit) in job.block.visits.iter().enumerate() {
-        let weights = &mut scores[visit.index * job.count..];
-        weigh::<S, E>(simd, visit.queries.clone(), weights, softmax, job.value_scales(number));
-        job.multiply_values::<S, E>(
-            simd,
-            number,
-            weights,
-            #[inline(always)]
-            |query, dimension, sums| {
-                let scale = f.splat(softmax[query].page_scale);
-                let out = &mut gathered[query * stride + dimension..][..S::WIDTH];
-                for half in 0..2 {
-                    let out = &mut out[half * S::LANES..];
-                    f.store(f.mul_add(sums[half], scale, f.load(out)), out);
-                }
-            },
-        );
+        let values = job.weigh_page(number, work);
+        dispatch!(job.isa, |simd| {
+            for query in visit.queries.clone() {
+                let (page, row) =
+                    (&mut work.masses[query], &mut gathered[query * stride..][..stride]);
+                page.scale = totals[query].add(simd, page, row);
+            }
+        });
+        job.gather(values, work, gathered);
     }
-    for (query, row) in gathered.chunks_mut(stride).enumerate() {
-        // SAFETY: this query's output belongs to this job alone.
-        unsafe { job.finish(simd, query, &softmax[query], (0, row), out) };
-    }
+    dispatch!(job.isa, |simd| {
+        for (total, row) in totals.iter().enumerate().zip(gathered.chunks_mut(stride)) {
+            // SAFETY: this query's output belongs to this job alone.
+            unsafe { job.finish(simd, total, (0, row), out) };
+        }
+    })
 }

@@ -1,18 +1,21 @@
 //! How keys and values lie in a page.
 //!
 //! Each head has an area of `[keys, values]`, in 32-bit words. Both parts start with a scale for
-//! each token. Then keys are `[dimension][token]` and values `[token][dimension]`, so that in both
-//! of attention's products a lane is an output. With 16-bit entries, a word holds two neighbouring
-//! dimensions of a key, or one dimension of two neighbouring values.
+//! each token. Then keys are `[dimension][token]` and values, in bands of 32 dimensions, `[token][dimension]`, so that in both
+//! of attention's products a lane is an output. With integer entries, a word holds neighbouring
+//! dimensions of a key, or one dimension of neighbouring values.
 //!
 //! Everything there is finite. Masking multiplies stale entries by zero, so a NaN left in a page
 //! by one request would otherwise reach the next.
 
 use std::ops::Range;
 
-use super::entry::{Entry, with_entry};
-use super::{PAGE_TOKENS, Place};
-use crate::simd::{MAX_LANES, Simd};
+use bytemuck::{cast_slice, cast_slice_mut};
+
+use super::entry::{Entry, Role, with_entry};
+use super::{EntryType, PAGE_TOKENS, Place};
+use crate::narrow::{RUN, RUN_CODES};
+use crate::simd::Simd;
 use crate::{Area, Cpu, Pages};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -20,28 +23,33 @@ pub struct HeadShape {
     pub query_heads: usize,
     pub kv_heads: usize,
     pub head_dim: usize,
-    /// Whether entries are scaled 16-bit integers rather than f32.
-    pub compact: bool,
+    pub keys: EntryType,
+    pub values: EntryType,
 }
 
 impl HeadShape {
     /// The size of one KV head's area.
     pub fn head_words(self) -> usize {
-        self.key_words() + PAGE_TOKENS + self.words(PAGE_TOKENS) * self.padded_dim()
+        self.key_words() + PAGE_TOKENS + self.values.words(PAGE_TOKENS) * self.padded_dim()
     }
 
-    /// A head's size, rounded up to whole tiles.
+    /// A head's size, rounded up to whole bands.
     pub(super) fn padded_dim(self) -> usize {
-        self.head_dim.next_multiple_of(2 * MAX_LANES)
+        self.head_dim.next_multiple_of(PAGE_TOKENS)
     }
 
-    /// The words that hold `entries` entries.
-    pub(super) fn words(self, entries: usize) -> usize {
-        if self.compact { entries.div_ceil(2) } else { entries }
+    /// A head's size, rounded up to whole runs.
+    pub(super) fn encoded_dim(self) -> usize {
+        self.head_dim.next_multiple_of(RUN_CODES)
+    }
+
+    #[inline(always)]
+    pub(super) fn key_runs(self) -> usize {
+        self.keys.words(self.head_dim) / RUN
     }
 
     pub(super) fn key_words(self) -> usize {
-        PAGE_TOKENS + self.words(self.head_dim) * PAGE_TOKENS
+        PAGE_TOKENS + self.keys.words(self.head_dim) * PAGE_TOKENS
     }
 }
 
@@ -51,9 +59,19 @@ pub struct CachedHeads<'a> {
     pub shape: HeadShape,
     /// For each KV head. They do not overlap.
     pub areas: &'a [Area],
+    /// How large each channel of `[keys | values]` tends to be. It is stored divided by that, so that
+    /// one large channel does not round the rest of its head away.
+    pub sizes: &'a [f32],
 }
 
-impl CachedHeads<'_> {
+impl<'a> CachedHeads<'a> {
+    /// The `sizes` of one head's keys or values.
+    #[inline(always)]
+    pub(super) fn sizes_of(self, head: usize, role: Role) -> &'a [f32] {
+        let HeadShape { kv_heads, head_dim, .. } = self.shape;
+        &self.sizes[(usize::from(role == Role::Value) * kv_heads + head) * head_dim..][..head_dim]
+    }
+
     /// Stores the keys and values from each token's `[queries | keys | values]` at its place.
     pub fn store(self, cpu: &Cpu, pages: &mut Pages, places: &[Place], qkv: &[f32]) {
         let shape = self.shape;
@@ -77,13 +95,21 @@ impl CachedHeads<'_> {
             // SAFETY: no page has two runs, so each such area is written by one thread.
             let words = unsafe { pages.area(*page, area) };
             let column = (shape.query_heads + part % 2 * shape.kv_heads + head) * shape.head_dim;
-            let scratch = &mut vec![0; shape.padded_dim()];
-            for row in tokens.clone() {
-                let vector = &qkv[row * row_len + column..][..shape.head_dim];
-                let token = places[row].position % PAGE_TOKENS;
-                let slot = Slot { shape, words, token, is_values };
-                with_entry!(cpu.isa, shape, |simd, E| slot.write::<_, E>(simd, vector, scratch));
-            }
+            let (role, kind) =
+                if is_values { (Role::Value, shape.values) } else { (Role::Key, shape.keys) };
+            let (scratch, sizes) =
+                (&mut vec![0.0; 2 * shape.padded_dim()], self.sizes_of(head, role));
+            with_entry!(cpu.isa, kind, |simd, E| {
+                for row in tokens.clone() {
+                    let vector = &qkv[row * row_len + column..][..shape.head_dim];
+                    let token = places[row].position % PAGE_TOKENS;
+                    Slot { shape, words, token, role }.write::<_, E>(
+                        simd,
+                        (vector, sizes),
+                        scratch,
+                    );
+                }
+            });
         });
     }
 }
@@ -105,24 +131,37 @@ struct Slot<'a> {
     shape: HeadShape,
     words: &'a mut [i32],
     token: usize,
-    is_values: bool,
+    role: Role,
 }
 
 impl Slot<'_> {
     #[inline(always)]
-    fn write<S: Simd, E: Entry>(self, simd: S, vector: &[f32], scratch: &mut [i32]) {
-        let Self { shape, words, token, is_values } = self;
+    fn write<S: Simd, E: Entry>(
+        self,
+        simd: S,
+        (vector, sizes): (&[f32], &[f32]),
+        scratch: &mut [f32],
+    ) {
+        let Self { shape, words, token, role } = self;
+        let (even, encoded) = scratch.split_at_mut(shape.padded_dim());
+        even.iter_mut().zip(vector).zip(sizes).for_each(|((even, x), size)| *even = x / size);
+        even[shape.head_dim..].fill(0.0);
+        let scale =
+            E::encode(simd, role, &mut even[..shape.encoded_dim()], cast_slice_mut(encoded));
         let (scales, lines) = words.split_at_mut(PAGE_TOKENS);
-        let scale = E::encode(simd, vector, bytemuck::cast_slice_mut(scratch));
         scales[token] = if scale.is_finite() { scale.to_bits() as i32 } else { 0 };
-        if is_values {
-            let (line, entries) =
-                (token / E::PER_WORD * shape.padded_dim(), bytemuck::cast_slice::<_, E>(scratch));
-            for (word, entry) in lines[line..].iter_mut().zip(&entries[..shape.head_dim]) {
-                *word = entry.placed_in(*word, token % E::PER_WORD);
+        if role == Role::Value {
+            let bands =
+                lines.as_chunks_mut::<PAGE_TOKENS>().0.chunks_mut(PAGE_TOKENS / E::PER_WORD);
+            for (band, entries) in
+                bands.zip(cast_slice::<_, E>(encoded).as_chunks::<PAGE_TOKENS>().0)
+            {
+                for (word, entry) in band[token / E::PER_WORD].iter_mut().zip(entries) {
+                    *word = entry.placed_in(*word, token % E::PER_WORD);
+                }
             }
         } else {
-            for (line, &word) in lines.chunks_exact_mut(PAGE_TOKENS).zip(&*scratch) {
+            for (line, &word) in lines.chunks_exact_mut(PAGE_TOKENS).zip(cast_slice(encoded)) {
                 line[token] = word;
             }
         }

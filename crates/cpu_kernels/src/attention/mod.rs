@@ -10,14 +10,19 @@ mod entry;
 mod job;
 mod plan;
 mod product;
+mod softmax;
 mod spread;
 
 pub use attend::Scoring;
 pub use cache::{CachedHeads, HeadShape};
+pub use entry::EntryType;
 pub use plan::AttentionPlan;
 
 /// Tokens per page: the width of the widest tile.
 pub const PAGE_TOKENS: usize = 32;
+
+/// One query's scores for one page, and later its weights.
+type PageRow = [f32; PAGE_TOKENS];
 
 /// Where one token of a batch stands.
 #[derive(Clone, Copy)]

@@ -6,7 +6,7 @@ use super::{HeadShape, PAGE_TOKENS, Place};
 use crate::tile::{EvenSplit, FLOAT_ROWS};
 
 /// Queries per block: enough to read a shared page once for several tiles, and few enough that
-/// their scores stay in the cache and that every thread gets blocks.
+/// their sums stay in the first cache and that every thread gets blocks.
 const BLOCK_QUERIES: usize = 4 * FLOAT_ROWS;
 
 /// Fewer pages are not worth a thread.
@@ -25,7 +25,6 @@ pub(super) struct Block {
     pub tokens: Range<usize>,
     /// For each token, the columns that it attends to. Column 0 starts the first page visited.
     pub visible: Vec<Range<usize>>,
-    pub columns: usize,
     /// In position order.
     pub visits: Vec<Visit>,
 }
@@ -36,17 +35,21 @@ pub(super) struct Visit {
     pub index: usize,
     /// How many of the page's tokens the furthest visitor sees.
     pub depth: usize,
+    /// Whether every visitor sees all of the page.
+    pub is_whole: bool,
     /// The visitors, among the block's queries: each token has `group` of them.
     pub queries: Range<usize>,
-    tile_rows: usize,
 }
 
 impl Visit {
+    /// The last two share their rows evenly, since a very short one leaves the multipliers waiting.
     #[inline(always)]
-    pub fn tiles(&self) -> impl Iterator<Item = Range<usize>> {
-        let (mut rest, rows) = (self.queries.clone(), self.tile_rows);
+    pub fn tiles(&self, height: usize) -> impl Iterator<Item = Range<usize>> {
+        let mut rest = self.queries.clone();
         std::iter::from_fn(move || {
-            let tile = rest.start..rest.end.min(rest.start + rows);
+            let rows =
+                if rest.len() > height { height.min(rest.len().div_ceil(2)) } else { rest.len() };
+            let tile = rest.start..rest.start + rows;
             rest.start = tile.end;
             (!tile.is_empty()).then_some(tile)
         })
@@ -120,19 +123,21 @@ impl Block {
                 if let Some(page) = page_of(&run[0]) {
                     let furthest = run.iter().map(|place| place.position).max().unwrap_or(start);
                     let queries = first_query..first_query + run.len() * group;
-                    let tiles = EvenSplit::new(queries.len(), FLOAT_ROWS).parts;
                     visits.push(Visit {
                         page,
                         index: index - first_page,
                         depth: PAGE_TOKENS.min(furthest + 1 - start),
-                        tile_rows: queries.len().div_ceil(tiles),
+                        is_whole: run
+                            .iter()
+                            .map(&seen)
+                            .all(|seen| seen.start <= start && start + PAGE_TOKENS <= seen.end),
                         queries,
                     });
                 }
                 first_query += run.len() * group;
             }
         }
-        let visible = places.iter().map(seen).map(|s| s.start - origin..s.end - origin).collect();
-        Self { tokens, visible, columns: end_page * PAGE_TOKENS - origin, visits }
+        let visible = places.iter().map(&seen).map(|s| s.start - origin..s.end - origin).collect();
+        Self { tokens, visible, visits }
     }
 }

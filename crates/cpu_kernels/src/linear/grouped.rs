@@ -79,11 +79,15 @@ pub struct GroupedProduct<'a> {
 }
 
 impl GroupedProduct<'_> {
-    /// `input` has a row for each token. It is rounded once, however many matrices read it.
+    /// `input` has a row for each token.
     pub fn of_tokens(self, pool: &Pool, input: &[f32]) -> Vec<f32> {
         let Routes { rows, per_token, .. } = self.routes;
-        // SAFETY: `Routes::new` gives out each row once.
-        self.compute(pool, unsafe { self.inputs(input).copied_to(rows, *per_token) })
+        let mut tokens = vec![0; rows.len()];
+        rows.iter().enumerate().for_each(|(choice, &row)| tokens[row] = choice / per_token);
+        let mut inputs = self.inputs(input);
+        assert_eq!(inputs.rows() * per_token, rows.len());
+        inputs.sources = Some(&tokens);
+        self.compute(pool, inputs)
     }
 
     /// `input` has the rows of the routes, as another grouped product gave them.

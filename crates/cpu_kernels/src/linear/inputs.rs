@@ -4,17 +4,19 @@ use std::borrow::Cow;
 use std::cell::RefCell;
 use std::ops::Range;
 
-use super::quantize::{BYTE_LIMITS, hadamard, load_group, peak, to_codes};
+use super::Matrix;
+use super::layout::{Coding, ROTATED_GROUP};
 use super::tiling::Tiling;
-use super::{CodeFormat, Matrix};
 use crate::isa::dispatch;
 use crate::memory::{Scatter, filled_vec};
+use crate::narrow::{self, Bounds};
+use crate::quantize::{byte_scale, factor_for, rotate, to_codes};
 use crate::simd::Simd;
-use crate::tile::Prefetcher;
+use crate::tile::{Line, Prefetcher};
 use crate::{Isa, Pool, RowOp};
 
 thread_local! {
-    static ROW: RefCell<Vec<f32>> = const { RefCell::new(Vec::new()) };
+    static ROW: RefCell<Vec<Line>> = const { RefCell::new(Vec::new()) };
 }
 
 /// The rows that a product reads: those of `values`, each after `op`.
@@ -23,33 +25,26 @@ pub(super) struct Inputs<'a> {
     pub isa: Isa,
     values: &'a [f32],
     op: Option<RowOp<'a>>,
-    pub rows: usize,
     /// The length of a row after `op`.
     pub width: usize,
-    /// The product's rows that each of these becomes, and how many that is. By default, its own.
-    targets: Option<(&'a [usize], usize)>,
+    /// For each of the product's rows, that of `values`. By default, its own.
+    pub sources: Option<&'a [usize]>,
 }
 
 impl<'a> Inputs<'a> {
     pub fn new(matrix: &Matrix, values: &'a [f32], op: Option<RowOp<'a>>) -> Self {
-        let Matrix { isa, inputs: width, .. } = *matrix;
-        let row_len = op.map_or(width, |op| op.input_len(width));
-        assert!(values.len().is_multiple_of(row_len));
-        Self { isa, values, op, rows: values.len() / row_len, width, targets: None }
-    }
-
-    /// Makes each row stand at `per_row` of the `targets`.
-    ///
-    /// # Safety
-    /// `targets` must hold each index below its length once.
-    pub unsafe fn copied_to(self, targets: &'a [usize], per_row: usize) -> Self {
-        assert_eq!(targets.len(), self.rows * per_row);
-        Self { targets: Some((targets, per_row)), ..self }
+        let inputs = Self { isa: matrix.isa, values, op, width: matrix.inputs, sources: None };
+        assert!(values.len().is_multiple_of(inputs.row_len()));
+        inputs
     }
 
     /// The number of the product's rows.
-    pub fn copies(self) -> usize {
-        self.targets.map_or(self.rows, |(targets, _)| targets.len())
+    pub fn rows(self) -> usize {
+        self.sources.map_or(self.values.len() / self.row_len(), <[usize]>::len)
+    }
+
+    fn row_len(self) -> usize {
+        self.op.map_or(self.width, |op| op.input_len(self.width))
     }
 
     pub fn to_floats(self, pool: &Pool) -> Cow<'a, [f32]> {
@@ -57,25 +52,25 @@ impl<'a> Inputs<'a> {
             Some(op) => op.apply(self.isa, pool, self.values, self.width).into(),
             None => self.values.into(),
         };
-        let Some((targets, per_row)) = self.targets else { return rows };
-        let mut copies = vec![0.0; targets.len() * self.width];
-        for (row, targets) in rows.chunks(self.width).zip(targets.chunks(per_row)) {
-            for target in targets {
-                copies[target * self.width..][..self.width].copy_from_slice(row);
-            }
-        }
-        copies.into()
+        let Some(sources) = self.sources else { return rows };
+        let copies: Vec<_> =
+            sources.iter().map(|row| &rows[row * self.width..][..self.width]).collect();
+        copies.concat().into()
     }
 
-    /// Lends one row. What `op` makes of it never leaves this core's nearest cache.
-    fn with_row(self, row: usize, read: impl Fn(&[f32])) {
-        let row_len = self.values.len() / self.rows;
-        let values = &self.values[row * row_len..][..row_len];
-        let Some(op) = self.op else { return read(values) };
+    /// Lends one row, filled up with zeros to `len`, and room for as much again. They never leave
+    /// this core's nearest cache.
+    fn with_row(self, row: usize, len: usize, change: impl FnOnce(&mut [f32], &mut [f32])) {
+        let source = self.sources.map_or(row, |sources| sources[row]);
+        let values = &self.values[source * self.row_len()..][..self.row_len()];
         ROW.with_borrow_mut(|scratch| {
-            scratch.resize(scratch.len().max(self.width), 0.0);
-            op.apply_to_row(self.isa, values, &mut scratch[..self.width]);
-            read(&scratch[..self.width])
+            let (row, spare) = Line::floats(scratch, 2 * len).split_at_mut(len);
+            match self.op {
+                Some(op) => op.apply_to_row(self.isa, values, &mut row[..self.width]),
+                None => row[..self.width].copy_from_slice(values),
+            }
+            row[self.width..].fill(0.0);
+            change(row, spare)
         })
     }
 }
@@ -85,11 +80,12 @@ impl<'a> Inputs<'a> {
 #[repr(C)]
 pub(super) struct InputGroup<const GROUP: usize> {
     pub codes: [i8; GROUP],
+    /// What the integer sums start at, to cancel the bias that the weights' codes are stored with.
+    ///
+    /// Rotated codes in 16-bit sums have one for each run. Otherwise the first is that of the 32-bit
+    /// sum, and the second the same for a byte of two 4-bit codes, whose bias is 16 + 1 times as large.
+    pub starts: [i32; 4],
     pub scale: f32,
-    /// Starts the integer sum, and so cancels the bias that the weights' codes are stored with.
-    pub correction: i32,
-    /// The same for a byte of two 4-bit codes, whose bias is 16 + 1 times as large.
-    pub packed_correction: i32,
     /// The sum of the group's values, which is what a weight offset multiplies.
     pub sum: f32,
 }
@@ -101,48 +97,46 @@ pub(super) struct CodedInputs<const GROUP: usize> {
 }
 
 impl<const GROUP: usize> CodedInputs<GROUP> {
-    /// While it rounds a row, it prefetches `upcoming(row)`: an address and a length.
-    pub fn new(
+    /// Rounds each row for its matrix of the `stack`, whose `coding` the constants repeat. Meanwhile it
+    /// prefetches `upcoming(row)`: an address and a length.
+    pub fn new<const BITS: usize, const LEVELS: bool, const RUN: usize>(
         pool: &Pool,
         inputs: Inputs,
-        (format, rotated): (CodeFormat, bool),
+        (stack, coding): (&[Matrix], Coding),
         tiling: &Tiling,
         upcoming: impl Fn(usize) -> (*const u8, usize) + Sync,
     ) -> Self {
-        assert_eq!(inputs.copies(), tiling.rows());
+        assert_eq!(inputs.rows(), tiling.rows());
         let groups_per_row = inputs.width.div_ceil(GROUP);
-        // Where a row's first group lies, and the distance to its next.
-        let place_of = |row: usize| {
-            let tile = tiling.tile_of(row);
-            (tile.start * groups_per_row + row - tile.start, tile.len())
-        };
         let round_row = |row: usize, out: &Scatter<InputGroup<GROUP>>| {
-            let own = [row];
-            let targets = inputs.targets.map_or(&own[..], |(all, each)| &all[row * each..][..each]);
-            let (first, stride) = place_of(targets[0]);
-            inputs.with_row(row, |values| {
+            let (tile, matrix) = tiling.place_of(row);
+            let first = tile.start * groups_per_row + row - tile.start;
+            let places = out.at(first, (groups_per_row - 1) * tile.len() + 1);
+            inputs.with_row(row, groups_per_row * GROUP, |values, scales| {
                 dispatch!(inputs.isa, |simd| {
-                    let mut prefetcher = Prefetcher::new(upcoming(row), groups_per_row);
-                    for (index, values) in values.chunks(GROUP).enumerate() {
+                    let mut prefetcher = Prefetcher::new(upcoming(row), 2 * groups_per_row);
+                    if let Some(balance) = &stack[matrix].balance {
+                        balance.multiply(values);
+                        rotate::<_, GROUP>(simd, values);
+                    }
+                    // In a pass of their own, so that no group waits for its scale.
+                    let (groups, bounds) =
+                        (values.as_chunks::<GROUP>().0, Bounds::of_inputs(BITS, LEVELS, RUN));
+                    for (group, scale) in groups.iter().zip(&mut *scales) {
                         prefetcher.advance(simd);
-                        let group = quantize_inputs(simd, format, rotated, values);
-                        let place = out.at(first + index * stride, 1);
+                        *scale = byte_scale(simd, group, bounds);
+                    }
+                    for (index, (group, &scale)) in groups.iter().zip(&*scales).enumerate() {
+                        prefetcher.advance(simd);
+                        let group = round_group::<_, GROUP, RUN>(simd, group, scale, coding.bias);
                         // SAFETY: each (row, group) pair has a place of its own.
-                        unsafe { place.write(group) };
+                        unsafe { places.add(index * tile.len()).write(group) };
                     }
                 })
             });
-            for (copy, copy_stride) in targets[1..].iter().map(|&target| place_of(target)) {
-                for index in 0..groups_per_row {
-                    let from = out.at(first + index * stride, 1);
-                    let to = out.at(copy + index * copy_stride, 1);
-                    // SAFETY: `from` was written above, and no other row has this target.
-                    unsafe { to.write(from.read()) };
-                }
-            }
         };
-        let fill = |out: &Scatter<_>| pool.for_each(inputs.rows, |row| round_row(row, out));
-        // SAFETY: every group of every target is written, and their places cover the vector.
+        let fill = |out: &Scatter<_>| pool.for_each(tiling.rows(), |row| round_row(row, out));
+        // SAFETY: every group of every row is written, and their places cover the vector.
         let groups = unsafe { filled_vec(tiling.rows() * groups_per_row, fill) };
         Self { groups, groups_per_row }
     }
@@ -155,20 +149,24 @@ impl<const GROUP: usize> CodedInputs<GROUP> {
 }
 
 #[inline(always)]
-fn quantize_inputs<S: Simd, const GROUP: usize>(
+fn round_group<S: Simd, const GROUP: usize, const RUN: usize>(
     simd: S,
-    format: CodeFormat,
-    rotated: bool,
-    values: &[f32],
+    values: &[f32; GROUP],
+    step: f32,
+    bias: i32,
 ) -> InputGroup<GROUP> {
-    let mut group = load_group::<S, GROUP>(simd, values);
-    if rotated {
-        hadamard::<S, GROUP>(simd, &mut group);
+    let (codes, code_sum) = to_codes(simd, values, factor_for(step), true);
+    let scale = if GROUP == ROTATED_GROUP { step / GROUP as f32 } else { step };
+    if GROUP == ROTATED_GROUP && RUN > 0 {
+        let mut starts = [0; 4];
+        narrow::write_starts::<S, RUN>(simd, &codes, bias, &mut starts);
+        return InputGroup { codes, starts, scale, sum: 0.0 };
     }
-    let step = peak::<S, GROUP>(simd, &group) * (1.0 / BYTE_LIMITS.1);
-    let (codes, code_sum) = to_codes::<S, GROUP>(simd, &group, step, None);
-    let scale = if rotated { step / GROUP as f32 } else { step };
-    let correction = code_sum.wrapping_mul(-format.bias(simd));
-    let packed_correction = correction.wrapping_mul(17);
-    InputGroup { codes, scale, correction, packed_correction, sum: scale * code_sum as f32 }
+    let start = code_sum.wrapping_mul(-bias);
+    InputGroup {
+        codes,
+        starts: [start, start.wrapping_mul(17), 0, 0],
+        scale,
+        sum: scale * code_sum as f32,
+    }
 }

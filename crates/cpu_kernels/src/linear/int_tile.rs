@@ -1,15 +1,28 @@
 //! The innermost loop of a quantised linear layer.
 
-use super::CodeFormat;
 use super::inputs::InputGroup;
-use super::layout::{STRIPE, STRIPE_INPUTS};
-use super::pack::ROTATED_GROUP;
+use super::layout::{Coding, ROTATED_GROUP, STRIPE, STRIPE_INPUTS};
 use super::unpack::{Codes, load_factors};
+use crate::simd::Simd;
 use crate::simd::ops::*;
-use crate::simd::{Simd, Vectors};
-use crate::tile::{Prefetcher, Tile};
+use crate::tile::{Prefetcher, Sums, Tile, add_narrow};
 
-type Sums<S, const ROWS: usize> = [[<S as Vectors>::I32; 2]; ROWS];
+/// A loop of at most four turns, written out where it is too long for the compiler to do that.
+macro_rules! each_of_four {
+    ($turn:ident < $turns:expr, unrolled if $unrolled:expr, $body:block) => {
+        if const { $unrolled } {
+            each_of_four!(@ $turn, $turns, $body, 0 1 2 3);
+        } else {
+            for $turn in 0..$turns $body
+        }
+    };
+    (@ $turn:ident, $turns:expr, $body:block, $($number:literal)+) => {
+        $(if $number < $turns {
+            let $turn = $number;
+            $body
+        })+
+    };
+}
 
 /// Multiplies `ROWS` rows of inputs by one panel. Each group is summed exactly, in integers, and
 /// then scaled and added in f32, in order.
@@ -21,10 +34,11 @@ pub(super) fn int_tile<
     const BITS: usize,
     const LEVELS: bool,
     const GROUP: usize,
+    const RUN: usize,
     const ROWS: usize,
 >(
     simd: S,
-    format: CodeFormat,
+    coding: Coding,
     panel: &[u8],
     inputs: &[[InputGroup<GROUP>; ROWS]],
     upcoming: (*const u8, usize),
@@ -32,17 +46,17 @@ pub(super) fn int_tile<
     if const { ROWS > S::INT_ROWS } {
         unreachable!("a tile too tall for the registers");
     }
-    // Constants, so that our own formats pay for no choice in the loop.
-    let format = match GROUP {
-        ROTATED_GROUP => CodeFormat::plain(BITS, GROUP),
-        _ => CodeFormat { bits: BITS, group: GROUP, ..format },
-    };
-    let (f, i, codes) = (simd.f32(), simd.i32(), Codes::<S, BITS, LEVELS>::new(simd, format));
+    if const { if S::NARROW_SUMS { RUN == 0 && BITS * GROUP != 8 * ROTATED_GROUP } else { RUN > 0 } }
+    {
+        unreachable!("sums of a width that this instruction set does not use");
+    }
+    let format = coding.constant::<BITS, GROUP>();
+    let (f, i, codes) = (simd.f32(), simd.i32(), Codes::<S, BITS, LEVELS>::new(simd, coding));
     let stay_packed = Codes::<S, BITS, LEVELS>::STAY_PACKED;
     let block_groups = format.block() / GROUP;
     assert!(panel.len() * block_groups == inputs.len() * format.block_bytes() * S::WIDTH);
     assert!(inputs.len() & (block_groups - 1) == 0);
-    let turns = GROUP / STRIPE_INPUTS / stripes_per_turn(BITS, LEVELS, GROUP);
+    let turns = GROUP / STRIPE_INPUTS / stripes_per_turn(BITS, LEVELS, GROUP, RUN);
     let mut prefetcher = Prefetcher::new(upcoming, inputs.len() * turns);
 
     let mut tile = [[f.zero(); 2]; ROWS];
@@ -53,18 +67,19 @@ pub(super) fn int_tile<
             (header, words) = (words, words.wrapping_add(format.header_bytes() * S::WIDTH));
         }
         let mut sums = [[i.zero(); 2]; ROWS];
-        if !Codes::<S, BITS, LEVELS>::ARE_BYTES || S::BYTE_BIAS != 0 {
+        if GROUP != ROTATED_GROUP || RUN == 0 {
             for row in 0..ROWS {
-                let InputGroup { correction, packed_correction, .. } = group[row];
-                let upper = if stay_packed { packed_correction } else { correction };
-                sums[row] = [i.splat(correction), i.splat(upper)];
+                let starts = &group[row].starts;
+                sums[row] = [i.splat(starts[0]), i.splat(starts[usize::from(stay_packed)])];
             }
         }
-        for turn in 0..turns {
+        each_of_four!(turn < turns, unrolled if RUN > 0, {
             prefetcher.advance(simd);
             // SAFETY: the assertions above put whole blocks in the panel for all the groups.
-            sums = unsafe { add_turn(simd, codes, sums, words.cast(), group, turn) };
-        }
+            sums = unsafe {
+                add_turn::<S, BITS, LEVELS, GROUP, RUN, ROWS>(simd, codes, sums, words.cast(), group, turn)
+            };
+        });
         words = words.wrapping_add(GROUP * BITS / 8 * S::WIDTH);
         // SAFETY: likewise.
         let mut scales = unsafe { load_factors(simd, format, header, (in_block, 0)) };
@@ -92,10 +107,14 @@ pub(super) fn int_tile<
     tile
 }
 
-/// Few enough for the compiler to unroll. Two stripes of nibbles are as long as one of bytes.
+/// A run, or few enough for the compiler to unroll. Two stripes of nibbles are as long as one of bytes.
 #[inline(always)]
-const fn stripes_per_turn(bits: usize, has_levels: bool, group: usize) -> usize {
-    if bits == 4 && !has_levels && group > STRIPE_INPUTS { 2 } else { 1 }
+const fn stripes_per_turn(bits: usize, has_levels: bool, group: usize, run: usize) -> usize {
+    match run {
+        0 if bits == 4 && !has_levels && group > STRIPE_INPUTS => 2,
+        ..STRIPE => 1,
+        _ => run / STRIPE,
+    }
 }
 
 /// # Safety
@@ -106,6 +125,7 @@ unsafe fn add_turn<
     const BITS: usize,
     const LEVELS: bool,
     const GROUP: usize,
+    const RUN: usize,
     const ROWS: usize,
 >(
     simd: S,
@@ -115,15 +135,18 @@ unsafe fn add_turn<
     group: &[InputGroup<GROUP>; ROWS],
     turn: usize,
 ) -> Sums<S, ROWS> {
-    let are_bytes = Codes::<S, BITS, LEVELS>::ARE_BYTES;
-    let (stripes, is_narrow) =
-        (stripes_per_turn(BITS, LEVELS, GROUP), S::NARROW_SUMS && !are_bytes);
-    let zeros = [[simd.i32().zero(); 2]; ROWS];
-    let mut partial = if is_narrow { zeros } else { sums };
+    let (i, stripes) = (simd.i32(), stripes_per_turn(BITS, LEVELS, GROUP, RUN));
+    let zeros = [[i.zero(); 2]; ROWS];
+    let mut narrow = zeros;
+    if GROUP == ROTATED_GROUP && RUN > 0 {
+        for row in 0..ROWS {
+            narrow[row] = [i.splat(group[row].starts[turn % 4]); 2];
+        }
+    }
     for stripe in turn * stripes..(turn + 1) * stripes {
         for step in 0..STRIPE {
-            if is_narrow && BITS == 6 && step == 2 {
-                (sums, partial) = (widened(simd, sums, partial), zeros);
+            if RUN == 2 && step == 2 {
+                (sums, narrow) = (add_narrow(simd, sums, narrow), zeros);
             }
             // SAFETY: the caller's promise.
             let weights = unsafe {
@@ -136,28 +159,18 @@ unsafe fn add_turn<
                     simd.load_inputs(group[row].codes.as_ptr().add(stripe * STRIPE_INPUTS), step)
                 };
                 for half in 0..2 {
-                    let (sum, weights) = (partial[row][half], weights[half]);
-                    partial[row][half] = match are_bytes {
-                        true => simd.dot_bytes(sum, weights, inputs, step),
-                        false => simd.dot_small(sum, weights, inputs, step),
-                    };
+                    let (sum, narrow, weights) =
+                        (&mut sums[row][half], &mut narrow[row][half], weights[half]);
+                    match RUN {
+                        0 => *sum = simd.dot_bytes(*sum, weights, inputs, step),
+                        1 => {
+                            *sum = simd.add_narrow(*sum, simd.dot_narrow(i.zero(), weights, inputs))
+                        }
+                        _ => *narrow = simd.dot_narrow(*narrow, weights, inputs),
+                    }
                 }
             }
         }
     }
-    if is_narrow { widened(simd, sums, partial) } else { partial }
-}
-
-#[inline(always)]
-fn widened<S: Simd, const ROWS: usize>(
-    simd: S,
-    mut sums: Sums<S, ROWS>,
-    narrow: Sums<S, ROWS>,
-) -> Sums<S, ROWS> {
-    for row in 0..ROWS {
-        for half in 0..2 {
-            sums[row][half] = simd.i32().add(sums[row][half], simd.widen_sums(narrow[row][half]));
-        }
-    }
-    sums
+    if RUN > 1 { add_narrow(simd, sums, narrow) } else { sums }
 }

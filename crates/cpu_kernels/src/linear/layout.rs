@@ -12,6 +12,9 @@
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
+use crate::narrow;
+use crate::simd::Simd;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum FloatType {
     F32,
@@ -129,16 +132,6 @@ impl CodeFormat {
     pub fn row_bytes(self, inputs: usize) -> usize {
         inputs.div_ceil(self.block()) * self.block_bytes()
     }
-
-    /// What is added to a code before it is multiplied, where that takes it unsigned.
-    #[inline(always)]
-    pub(super) fn bias<S: crate::simd::Simd>(self, _simd: S) -> i32 {
-        match self.bits == 8 || self.levels.is_some() {
-            true => S::BYTE_BIAS,
-            false if self.has_offsets => 0,
-            false => 1 << (self.bits - 1),
-        }
-    }
 }
 
 /// Where the bits past the fourth lie for word `step` of a stripe and one `half` of the outputs:
@@ -149,21 +142,75 @@ pub(super) const fn high_bits_at(bits: usize, step: usize, half: usize) -> (usiz
     (first / 8, first % 8)
 }
 
+/// Rotation evens out a group, so ours can be twice as long as GGUF's, with half the scaling work.
+pub(super) const ROTATED_GROUP: usize = 64;
+
+/// How many words a [16-bit sum](crate::narrow) takes.
+///
+/// A file's codes may be of any length and have offsets, so their sums start at zero, and take as
+/// many words as fit unsigned. For bytes that is one, given the bound on pairs.
+pub(super) const fn run_of(bits: usize, has_levels: bool, group: usize) -> usize {
+    match (bits, group) {
+        (4, ROTATED_GROUP) => 16,
+        (5, ROTATED_GROUP) => 8,
+        (8, ROTATED_GROUP) => narrow::RUN,
+        _ if bits == 8 || has_levels => 1,
+        (4, 16) => 4,
+        _ => 128 >> bits,
+    }
+}
+
+/// A format, and how one instruction set multiplies it.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) struct Coding {
+    pub format: CodeFormat,
+    /// See [`run_of`]. Zero if every product goes straight to a 32-bit sum.
+    pub run: usize,
+    /// What is added to a code, where the multiplier takes it unsigned.
+    pub bias: i32,
+}
+
+impl Coding {
+    #[inline(always)]
+    pub fn new<S: Simd>(_simd: S, format: CodeFormat, may_be_narrow: bool) -> Self {
+        let (CodeFormat { bits, group, .. }, has_levels) = (format, format.levels.is_some());
+        let run = if S::NARROW_SUMS && may_be_narrow { run_of(bits, has_levels, group) } else { 0 };
+        let bias = match bits == 8 || has_levels {
+            true if run > 0 => narrow::BIAS,
+            true => S::BYTE_BIAS,
+            false if format.has_offsets => 0,
+            false => 1 << (bits - 1),
+        };
+        Self { format, run, bias }
+    }
+
+    /// Its format, with constants where they are known, so that a loop pays for no choice among them.
+    #[inline(always)]
+    pub fn constant<const BITS: usize, const GROUP: usize>(self) -> CodeFormat {
+        match GROUP {
+            ROTATED_GROUP => CodeFormat::plain(BITS, GROUP),
+            _ => CodeFormat { bits: BITS, group: GROUP, ..self.format },
+        }
+    }
+
+    /// Whether each group went through [`rotate`](crate::quantize::rotate) first.
+    #[inline(always)]
+    pub fn is_rotated(self) -> bool {
+        self.format.group == ROTATED_GROUP
+    }
+}
+
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Layout {
     Float(FloatType),
-    Codes {
-        format: CodeFormat,
-        /// Whether each group went through [`hadamard`](super::quantize::hadamard) first.
-        rotated: bool,
-    },
+    Codes(Coding),
 }
 
 impl Layout {
     pub fn row_bytes(self, inputs: usize) -> usize {
         match self {
             Self::Float(float) => inputs * float.bytes(),
-            Self::Codes { format, .. } => format.row_bytes(inputs),
+            Self::Codes(coding) => coding.format.row_bytes(inputs),
         }
     }
 }

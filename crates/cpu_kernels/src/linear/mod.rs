@@ -3,6 +3,7 @@
 //! A matrix is packed into *panels* of two vectors' worth of outputs, each laid out in the order
 //! in which a tile reads it. A product streams every panel past all the rows of the batch once.
 
+mod balance;
 mod coded_row;
 mod float_tile;
 mod grouped;
@@ -13,16 +14,19 @@ mod pack;
 mod part;
 pub mod probe;
 mod product;
-mod quantize;
+mod table;
 mod tiling;
 mod unpack;
 
+use balance::Balance;
+pub use balance::to_divisors;
 pub use coded_row::CodedRow;
 pub use grouped::{GroupedProduct, Routes};
 use layout::Layout;
 pub use layout::{CodeFormat, FloatType};
 pub use pack::Precision;
 pub use product::Product;
+pub use table::Table;
 
 use crate::Isa;
 use crate::memory::Buffer;
@@ -35,7 +39,10 @@ pub struct Matrix {
     inputs: usize,
     /// Outputs per panel.
     width: usize,
+    panel_bytes: usize,
     panels: Buffer,
+    /// Only rotated codes have one.
+    balance: Option<Balance>,
 }
 
 impl Matrix {
@@ -47,8 +54,8 @@ impl Matrix {
         self.inputs
     }
 
+    #[inline]
     fn panel(&self, index: usize) -> &[u8] {
-        let len = self.layout.row_bytes(self.inputs) * self.width;
-        &self.panels[index * len..][..len]
+        &self.panels[index * self.panel_bytes..][..self.panel_bytes]
     }
 }

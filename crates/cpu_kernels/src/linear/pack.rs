@@ -3,14 +3,13 @@
 use std::io;
 
 use super::coded_row::Slot;
-use super::quantize::{hadamard, load_group, quantize_weights};
-use super::{CodeFormat, CodedRow, FloatType, Layout, Matrix};
+use super::layout::{Coding, ROTATED_GROUP};
+use super::{Balance, CodeFormat, CodedRow, FloatType, Layout, Matrix};
 use crate::isa::dispatch;
-use crate::simd::{Simd, store_clipped};
+use crate::narrow::Bounds;
+use crate::quantize::{quantize_weights, rotate};
+use crate::simd::Simd;
 use crate::{Arena, Cpu, Isa};
-
-/// Rotation evens out a group, so ours can be twice as long as GGUF's, with half the scaling work.
-pub(super) const ROTATED_GROUP: usize = 64;
 
 /// How float weights are kept.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -18,6 +17,8 @@ pub enum Precision {
     Float(FloatType),
     /// 8.25 bits per weight.
     Q8,
+    /// The same, but with none of the bounds that make it faster on AVX2 and a little less exact.
+    FullQ8,
     /// 5.25 bits per weight.
     Q5,
     /// 4.25 bits per weight.
@@ -25,19 +26,20 @@ pub enum Precision {
 }
 
 impl Precision {
-    fn layout(self) -> Layout {
+    fn layout(self, isa: Isa) -> Layout {
         let bits = match self {
             Self::Float(float) => return Layout::Float(float),
-            Self::Q8 => 8,
+            Self::Q8 | Self::FullQ8 => 8,
             Self::Q5 => 5,
             Self::Q4 => 4,
         };
-        Layout::Codes { format: CodeFormat::plain(bits, ROTATED_GROUP), rotated: true }
+        let format = CodeFormat::plain(bits, ROTATED_GROUP);
+        Layout::Codes(dispatch!(isa, |simd| Coding::new(simd, format, self != Self::FullQ8)))
     }
 
-    /// The packed size of one output's weights.
+    /// The packed size of one output's weights, on any instruction set.
     pub fn row_bytes(self, inputs: usize) -> usize {
-        self.layout().row_bytes(inputs)
+        self.layout(Isa::portable()).row_bytes(inputs)
     }
 }
 
@@ -50,21 +52,25 @@ impl Matrix {
         (outputs, inputs): (usize, usize),
         read_row: impl Fn(usize, &mut [f32]) + Sync,
     ) -> io::Result<Self> {
-        let layout = precision.layout();
-        Self::pack(cpu, arena, layout, (outputs, inputs), |output, slot, panel| {
+        let (layout, shape) = (precision.layout(cpu.isa), (outputs, inputs));
+        let is_rounded = matches!(layout, Layout::Codes(_));
+        let balance = is_rounded.then(|| Balance::of(&cpu.pool, shape, &read_row));
+        let matrix = Self::pack(cpu, arena, layout, shape, |output, slot, panel| {
             let mut weights = vec![0.0; inputs];
             read_row(output, &mut weights);
+            balance.iter().for_each(|balance| balance.divide(&mut weights));
             match layout {
                 Layout::Float(float) => {
                     for (input, &weight) in weights.iter().enumerate() {
                         float.write(panel, input * slot.width + slot.lane, weight);
                     }
                 }
-                Layout::Codes { format, .. } => {
-                    slot.write(format, &quantize_row(cpu.isa, format, &weights), panel);
+                Layout::Codes(coding) => {
+                    slot.write(coding.format, &quantize_row(cpu.isa, coding, &weights), panel);
                 }
             }
-        })
+        })?;
+        Ok(Self { balance, ..matrix })
     }
 
     /// Packs rows that are already quantised, exactly as `read_row(output)` supplies them.
@@ -79,7 +85,7 @@ impl Matrix {
         assert!(matches!(size, (4 | 6, 16) | (4 | 5 | 8, 32)));
         assert!(format.levels.is_none() || size == (4, 32));
         assert!(inputs.is_multiple_of(format.block()));
-        let layout = Layout::Codes { format, rotated: false };
+        let layout = Layout::Codes(dispatch!(cpu.isa, |simd| Coding::new(simd, format, true)));
         Self::pack(cpu, arena, layout, (outputs, inputs), |output, slot, panel| {
             slot.write(format, &read_row(output), panel)
         })
@@ -101,7 +107,16 @@ impl Matrix {
                 write_row(output, slot_of(cpu.isa, layout, output), panel);
             }
         });
-        Ok(Self { isa: cpu.isa, layout, outputs, inputs, width, panels })
+        Ok(Self {
+            isa: cpu.isa,
+            layout,
+            outputs,
+            inputs,
+            width,
+            panel_bytes,
+            panels,
+            balance: None,
+        })
     }
 
     /// The weights of one output, as products see them.
@@ -115,49 +130,47 @@ impl Matrix {
                     *weight = float.read(panel, input * slot.width + slot.lane);
                 }
             }
-            Layout::Codes { format, rotated } => {
-                let row = slot.read(format, self.inputs, panel);
+            Layout::Codes(coding) => {
+                let row = slot.read(coding.format, self.inputs, panel);
                 let mut padded = vec![0.0; row.codes.len()];
                 row.to_floats(&mut padded);
-                if rotated {
-                    dispatch!(self.isa, |simd| unrotate::<_, ROTATED_GROUP>(simd, &mut padded));
+                if coding.is_rotated() {
+                    unrotate(self.isa, &mut padded);
                 }
                 weights.copy_from_slice(&padded[..self.inputs]);
+                self.balance.iter().for_each(|balance| balance.multiply(weights));
             }
         }
     }
 }
 
-fn quantize_row(isa: Isa, format: CodeFormat, weights: &[f32]) -> CodedRow {
-    let mut row = CodedRow::new(format, weights.len());
+fn quantize_row(isa: Isa, coding: Coding, weights: &[f32]) -> CodedRow {
+    let (mut row, bounds) = (
+        CodedRow::new(coding.format, weights.len()),
+        Bounds::of_weights(coding.format.bits, coding.run),
+    );
     dispatch!(isa, |simd| {
         for (index, group) in weights.chunks(ROTATED_GROUP).enumerate() {
             (row.codes.as_chunks_mut().0[index], row.factors[index][0]) =
-                quantize_weights::<_, ROTATED_GROUP>(simd, group, format.bits);
+                quantize_weights::<_, ROTATED_GROUP>(simd, group, coding.format.bits, bounds);
         }
     });
     row
 }
 
-#[inline(always)]
-fn unrotate<S: Simd, const GROUP: usize>(simd: S, weights: &mut [f32]) {
-    for chunk in weights.chunks_mut(GROUP) {
-        let mut group = load_group::<S, GROUP>(simd, chunk);
-        hadamard::<S, GROUP>(simd, &mut group);
-        for (vector, out) in chunk.chunks_mut(S::LANES).enumerate() {
-            store_clipped(simd, group[vector], out);
-        }
-        chunk.iter_mut().for_each(|weight| *weight /= GROUP as f32);
-    }
+/// For whole groups. The rotation is its own inverse, but for a factor.
+pub(super) fn unrotate(isa: Isa, weights: &mut [f32]) {
+    dispatch!(isa, |simd| {
+        rotate::<_, ROTATED_GROUP>(simd, weights);
+        weights.iter_mut().for_each(|weight| *weight /= ROTATED_GROUP as f32);
+    })
 }
 
 fn slot_of(isa: Isa, layout: Layout, output: usize) -> Slot {
-    fn on<S: Simd>(simd: S, layout: Layout, output: usize) -> Slot {
-        let code_bias = match layout {
-            Layout::Float(_) => 0,
-            Layout::Codes { format, .. } => format.bias(simd) as u8,
-        };
-        Slot { lane: output % S::WIDTH, width: S::WIDTH, code_bias }
+    fn width_of<S: Simd>(_simd: S) -> usize {
+        S::WIDTH
     }
-    dispatch!(isa, |simd| on(simd, layout, output))
+    let width = dispatch!(isa, |simd| width_of(simd));
+    let code_bias = if let Layout::Codes(coding) = layout { coding.bias as u8 } else { 0 };
+    Slot { lane: output % width, width, code_bias }
 }

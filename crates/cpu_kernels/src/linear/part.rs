@@ -7,7 +7,9 @@ use half::{bf16, f16};
 use super::float_tile::{Stored, float_tile};
 use super::inputs::{CodedInputs, Inputs};
 use super::int_tile::int_tile;
+use super::layout::{Coding, run_of};
 use super::tiling::{BLOCK_BYTES, Run, Tiling};
+use super::unpack::with_bytes;
 use super::{CodeFormat, FloatType, Layout, Matrix};
 use crate::Pool;
 use crate::isa::dispatch;
@@ -15,6 +17,9 @@ use crate::memory::{Scatter, filled_vec};
 use crate::simd::ops::*;
 use crate::simd::{Simd, load_or};
 use crate::tile::{FLOAT_ROWS, Tile, with_rows};
+
+/// From this many tiles on, it is quicker to unpack a panel once for all of them.
+const UNPACKED_FROM_TILES: usize = 3;
 
 /// The outputs of all `stacks`, plus a bias and a residual. Each of the `runs` takes one matrix
 /// from each stack.
@@ -27,7 +32,7 @@ pub(super) fn side_by_side<'a>(
 ) -> Vec<f32> {
     let rows = runs.last().map_or(0, |run| run.rows.end);
     let row_len: usize = stacks.clone().map(|stack| stack[0].outputs).sum();
-    assert_eq!(inputs.copies(), rows);
+    assert_eq!(inputs.rows(), rows);
     assert!(bias.is_none_or(|bias| bias.len() == row_len));
     assert!(residual.is_none_or(|residual| residual.len() == rows * row_len));
     let fill = |out: &Scatter<f32>| {
@@ -45,7 +50,7 @@ pub(super) fn side_by_side<'a>(
             first_column += first.outputs;
         }
     };
-    // SAFETY: the parts cover every column, `for_each_tile` covers every row and panel of a part,
+    // SAFETY: the parts cover every column, `for_each_panel` covers every row and panel of a part,
     // and each tile stores all of itself.
     unsafe { filled_vec(rows * row_len, fill) }
 }
@@ -63,12 +68,14 @@ struct Part<'a> {
     first_column: usize,
 }
 
-/// Some rows times one panel.
-struct TileJob<'a> {
-    rows: Range<usize>,
+/// A block of rows times one panel.
+#[derive(Clone, Copy)]
+struct PanelJob<'a> {
+    /// The rows of each tile.
+    tiles: &'a [Range<usize>],
     first_output: usize,
     panel: &'a [u8],
-    /// This tile's share of the next panel, to prefetch: its address and length.
+    /// The next panel, to prefetch: its address and length.
     upcoming: (*const u8, usize),
 }
 
@@ -78,63 +85,109 @@ impl Part<'_> {
             Layout::Float(FloatType::F32) => self.of_floats::<f32>(),
             Layout::Float(FloatType::F16) => self.of_floats::<f16>(),
             Layout::Float(FloatType::Bf16) => self.of_floats::<bf16>(),
-            Layout::Codes { format, rotated } => {
-                let multiply = match (format.bits, format.levels.is_some(), format.group) {
-                    (4, false, 16) => Self::of_codes::<4, false, 16>,
-                    (4, false, 32) => Self::of_codes::<4, false, 32>,
-                    (4, false, 64) => Self::of_codes::<4, false, 64>,
-                    (4, true, 32) => Self::of_codes::<4, true, 32>,
-                    (5, false, 32) => Self::of_codes::<5, false, 32>,
-                    (5, false, 64) => Self::of_codes::<5, false, 64>,
-                    (6, false, 16) => Self::of_codes::<6, false, 16>,
-                    (8, false, 32) => Self::of_codes::<8, false, 32>,
-                    (8, false, 64) => Self::of_codes::<8, false, 64>,
-                    _ => unreachable!("no kernel for {format:?}"),
-                };
-                multiply(self, format, rotated)
+            Layout::Codes(coding @ Coding { format, .. }) => {
+                macro_rules! kernels {
+                    ($(($bits:literal, $levels:literal, $group:literal)),+) => {
+                        match (format.bits, format.levels.is_some(), format.group, coding.run) {
+                            $(($bits, $levels, $group, 0) => {
+                                self.of_codes::<$bits, $levels, $group, 0>(coding)
+                            }
+                            ($bits, $levels, $group, _) => {
+                                const RUN: usize = run_of($bits, $levels, $group);
+                                self.of_codes::<$bits, $levels, $group, RUN>(coding)
+                            })+
+                            _ => unreachable!("no kernel for {format:?}"),
+                        }
+                    };
+                }
+                kernels!(
+                    (4, false, 16),
+                    (4, false, 32),
+                    (4, false, 64),
+                    (4, true, 32),
+                    (5, false, 32),
+                    (5, false, 64),
+                    (6, false, 16),
+                    (8, false, 32),
+                    (8, false, 64)
+                )
             }
         }
     }
 
     fn of_floats<T: Stored>(&self) {
         let (depth, inputs) = (self.inputs.width, self.inputs.to_floats(self.pool));
-        self.for_each_tile(&self.tiling(FLOAT_ROWS, depth * 4), |job| {
-            let inputs = &inputs[job.rows.start * depth..job.rows.end * depth];
+        self.for_each_panel(&self.tiling(FLOAT_ROWS, depth * 4), |job| {
             let panel = bytemuck::cast_slice::<u8, T>(job.panel);
-            with_rows!(ROWS = job.rows.len(), {
-                dispatch!(self.inputs.isa, |simd| {
-                    self.store(simd, job, float_tile::<_, T, ROWS>(simd, panel, inputs))
+            for rows in job.tiles {
+                let inputs = &inputs[rows.start * depth..rows.end * depth];
+                with_rows!(ROWS = rows.len(), {
+                    dispatch!(self.inputs.isa, |simd| {
+                        let tile = float_tile::<_, T, ROWS>(simd, panel, inputs);
+                        self.store(simd, (rows.start, job.first_output), tile)
+                    })
                 })
-            })
+            }
         });
     }
 
-    fn of_codes<const BITS: usize, const LEVELS: bool, const GROUP: usize>(
+    fn of_codes<const BITS: usize, const LEVELS: bool, const GROUP: usize, const RUN: usize>(
         &self,
-        format: CodeFormat,
-        rotated: bool,
+        coding: Coding,
     ) {
         fn int_rows<S: Simd>(_simd: S) -> usize {
             S::INT_ROWS
         }
-        let isa = self.inputs.isa;
-        let tiling = self.tiling(dispatch!(isa, |simd| int_rows(simd)), self.inputs.width);
-        let inputs =
-            CodedInputs::<GROUP>::new(self.pool, self.inputs, (format, rotated), &tiling, |row| {
-                self.first_weights(&tiling, row)
-            });
-        self.for_each_tile(&tiling, |job| {
-            with_rows!(ROWS = job.rows.len(), {
-                let inputs = inputs.tile::<ROWS>(&job.rows);
-                dispatch!(isa, |simd| {
-                    let (panel, upcoming) = (job.panel, job.upcoming);
-                    let tile = int_tile::<_, BITS, LEVELS, GROUP, ROWS>(
-                        simd, format, panel, inputs, upcoming,
-                    );
-                    self.store(simd, job, tile)
-                })
+        let (isa, format) = (self.inputs.isa, coding.format);
+        let height = dispatch!(isa, |simd| int_rows(simd));
+        let tiling = self.tiling(height, self.inputs.width);
+        let upcoming = |row| self.first_weights(&tiling, row);
+        let inputs = &CodedInputs::new::<BITS, LEVELS, RUN>(
+            self.pool,
+            self.inputs,
+            (self.stack, coding),
+            &tiling,
+            upcoming,
+        );
+        self.for_each_panel(&tiling, |job| {
+            // Nibbles alone are unpacked in registers for less than a copy costs.
+            if const { BITS != 5 && BITS != 6 } || job.tiles.len() < UNPACKED_FROM_TILES {
+                return self.multiply_panel::<BITS, LEVELS, GROUP, RUN>(coding, inputs, job);
+            }
+            with_bytes::<BITS, LEVELS, GROUP>(isa, coding, job.panel, |panel| {
+                let format = CodeFormat { bits: 8, levels: None, ..format };
+                let (coding, job) = (Coding { format, ..coding }, PanelJob { panel, ..job });
+                self.multiply_panel::<8, false, GROUP, RUN>(coding, inputs, job)
             })
         });
+    }
+
+    /// Each tile prefetches its share of the next panel.
+    fn multiply_panel<
+        const BITS: usize,
+        const LEVELS: bool,
+        const GROUP: usize,
+        const RUN: usize,
+    >(
+        &self,
+        coding: Coding,
+        inputs: &CodedInputs<GROUP>,
+        job: PanelJob,
+    ) {
+        let (next, share) = (job.upcoming.0, job.upcoming.1.div_ceil(job.tiles.len()));
+        for (turn, rows) in job.tiles.iter().enumerate() {
+            let upcoming = (next.wrapping_add(turn * share), share);
+            with_rows!(ROWS = rows.len(), {
+                let inputs = inputs.tile::<ROWS>(rows);
+                dispatch!(self.inputs.isa, |simd| {
+                    self.prefetch_outputs(simd, rows, job.first_output);
+                    let tile = int_tile::<_, BITS, LEVELS, GROUP, RUN, ROWS>(
+                        simd, coding, job.panel, inputs, upcoming,
+                    );
+                    self.store(simd, (rows.start, job.first_output), tile)
+                })
+            })
+        }
     }
 
     fn tiling(&self, height: usize, row_bytes: usize) -> Tiling {
@@ -156,7 +209,7 @@ impl Part<'_> {
     /// A part of the weights that the thread with this input row will start on. Memory is idle
     /// while inputs are rounded, and otherwise each thread's first panel would find a cold cache.
     fn first_weights(&self, tiling: &Tiling, row: usize) -> (*const u8, usize) {
-        let rows = self.pool.shares(self.inputs.rows);
+        let rows = self.pool.shares(tiling.rows());
         let items = self.pool.shares(tiling.blocks.len() * self.panels());
         let thread = rows.part_of(row);
         let (own_rows, first) = (rows.range(thread), items.range(thread % items.parts).start);
@@ -168,7 +221,7 @@ impl Part<'_> {
 
     /// Threads claim one panel for one block of rows at a time. The panel comes from memory for
     /// the block's first tile and from the cache for the rest.
-    fn for_each_tile(&self, tiling: &Tiling, run: impl Fn(&TileJob) + Sync) {
+    fn for_each_panel(&self, tiling: &Tiling, run: impl Fn(PanelJob) + Sync) {
         let panels = self.panels();
         self.pool.for_each(tiling.blocks.len() * panels, |item| {
             let (block, index) = (&tiling.blocks[item / panels], item % panels);
@@ -177,24 +230,38 @@ impl Part<'_> {
             // Past the last panel lies, most often, the matrix of the next product.
             let next =
                 self.panel_of(tiling, item + 1).map_or(panel.as_ptr_range().end, <[u8]>::as_ptr);
-            let share = panel.len().div_ceil(block.tiles.len());
-            for (turn, rows) in tiling.tiles[block.tiles.clone()].iter().enumerate() {
-                run(&TileJob {
-                    rows: rows.clone(),
-                    first_output: index * matrix.width,
-                    panel,
-                    upcoming: (next.wrapping_add(turn * share), share),
-                });
-            }
+            run(PanelJob {
+                tiles: &tiling.tiles[block.tiles.clone()],
+                first_output: index * matrix.width,
+                panel,
+                upcoming: (next, panel.len()),
+            });
         });
     }
 
+    /// A tile's rows lie far apart, where the CPU does not foresee them.
     #[inline(always)]
-    fn store<S: Simd, const ROWS: usize>(&self, simd: S, job: &TileJob, mut tile: Tile<S, ROWS>) {
+    fn prefetch_outputs<S: Simd>(&self, simd: S, rows: &Range<usize>, first_output: usize) {
+        for row in rows.clone() {
+            let at = row * self.row_len + self.first_column + first_output;
+            simd.prefetch(self.out.at(at, 0).cast());
+            if let Some(residual) = self.residual {
+                simd.prefetch(residual.as_ptr().wrapping_add(at).cast());
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn store<S: Simd, const ROWS: usize>(
+        &self,
+        simd: S,
+        (first_row, first_output): (usize, usize),
+        mut tile: Tile<S, ROWS>,
+    ) {
         let (f, row_len) = (simd.f32(), self.row_len);
-        let len = S::WIDTH.min(self.stack[0].outputs - job.first_output);
-        let column = self.first_column + job.first_output;
-        let first = job.rows.start * row_len + column;
+        let len = S::WIDTH.min(self.stack[0].outputs - first_output);
+        let column = self.first_column + first_output;
+        let first = first_row * row_len + column;
         for (addend, start, stride) in [(self.bias, column, 0), (self.residual, first, row_len)] {
             let Some(addend) = addend else { continue };
             for row in 0..ROWS {

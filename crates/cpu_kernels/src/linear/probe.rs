@@ -25,12 +25,12 @@ pub fn read_weights(cpu: &Cpu, matrices: &[Matrix]) {
     });
 }
 
-/// Runs dot products for weights of `bits` bits on all threads, out of the L1 cache and with no
-/// unpacking or scaling. Returns the number of multiply-adds.
-pub fn multiply(cpu: &Cpu, bits: usize) -> usize {
+/// Runs dot products of bytes on all threads, out of the L1 cache and with no unpacking, widening
+/// or scaling. Returns the number of multiply-adds.
+pub fn multiply(cpu: &Cpu) -> usize {
     const ROWS: usize = 5;
     #[inline(always)]
-    fn run<S: Simd, const BITS: usize>(simd: S, inputs: &[[i32; ROWS]]) -> usize {
+    fn run<S: Simd>(simd: S, inputs: &[[i32; ROWS]]) -> usize {
         const PASSES: usize = 200;
         let i = simd.i32();
         let weights = black_box([i.splat(1); 2]);
@@ -40,9 +40,9 @@ pub fn multiply(cpu: &Cpu, bits: usize) -> usize {
                 for row in 0..ROWS {
                     for half in 0..2 {
                         let (sum, input) = (sums[row][half], i.splat(words[row]));
-                        sums[row][half] = match BITS {
-                            4 => simd.dot_small(sum, weights[half], input, 0),
-                            _ => simd.dot_bytes(sum, weights[half], input, 0),
+                        sums[row][half] = match S::NARROW_SUMS {
+                            true => simd.dot_narrow(sum, weights[half], input),
+                            false => simd.dot_bytes(sum, weights[half], input, 0),
                         };
                     }
                 }
@@ -52,9 +52,7 @@ pub fn multiply(cpu: &Cpu, bits: usize) -> usize {
         PASSES * inputs.len() * ROWS * S::WIDTH * 4
     }
     let inputs = black_box([[1; ROWS]; 500]);
-    let counts = cpu.pool.map(64 * cpu.pool.threads(), |_| match bits {
-        ..8 => dispatch!(cpu.isa, |simd| run::<_, 4>(simd, &inputs)),
-        _ => dispatch!(cpu.isa, |simd| run::<_, 8>(simd, &inputs)),
-    });
+    let counts =
+        cpu.pool.map(64 * cpu.pool.threads(), |_| dispatch!(cpu.isa, |simd| run(simd, &inputs)));
     counts.into_iter().sum()
 }

@@ -24,7 +24,7 @@ impl<'a> Product<'a> {
 
     pub fn compute(self, pool: &Pool, input: &[f32]) -> Vec<f32> {
         let inputs = Inputs::new(&self.matrices[0], input, self.before);
-        let run = Run { matrix: 0, rows: 0..inputs.rows };
+        let run = Run { matrix: 0, rows: 0..inputs.rows() };
         side_by_side(pool, inputs, self.matrices.chunks(1), &[run], [self.bias, self.residual])
     }
 }

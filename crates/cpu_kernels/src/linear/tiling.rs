@@ -23,17 +23,18 @@ pub(super) struct Tiling {
     /// The rows of each tile, in order.
     pub tiles: Vec<Range<usize>>,
     pub blocks: Vec<Block>,
-    tile_of_row: Vec<usize>,
+    /// For each row, its tile and its matrix.
+    places: Vec<(usize, usize)>,
 }
 
 impl Tiling {
     /// `runs` lie end to end, from row 0. No tile or block reaches across two. Each gets at
     /// least `min_blocks`, if it has that many tiles.
     pub fn new(runs: &[Run], height: usize, row_bytes: usize, min_blocks: usize) -> Self {
-        let (mut tiles, mut blocks, mut tile_of_row) = (Vec::new(), Vec::new(), Vec::new());
+        let (mut tiles, mut blocks, mut places) = (Vec::new(), Vec::new(), Vec::new());
         let shifted = |range: Range<usize>, by: usize| range.start + by..range.end + by;
         for Run { matrix, rows } in runs {
-            assert_eq!(rows.start, tile_of_row.len());
+            assert_eq!(rows.start, places.len());
             let split = EvenSplit::new(rows.len(), height);
             let in_blocks = EvenSplit::new(split.parts, BLOCK_BYTES.div_ceil(height * row_bytes))
                 .at_least(min_blocks);
@@ -41,19 +42,20 @@ impl Tiling {
                 blocks.push(Block { matrix: *matrix, tiles: shifted(block, tiles.len()) });
             }
             for tile in split.ranges() {
-                tile_of_row.resize(rows.start + tile.end, tiles.len());
+                places.resize(rows.start + tile.end, (tiles.len(), *matrix));
                 tiles.push(shifted(tile, rows.start));
             }
         }
-        Self { tiles, blocks, tile_of_row }
+        Self { tiles, blocks, places }
     }
 
     pub fn rows(&self) -> usize {
-        self.tile_of_row.len()
+        self.places.len()
     }
 
-    #[inline(always)]
-    pub fn tile_of(&self, row: usize) -> &Range<usize> {
-        &self.tiles[self.tile_of_row[row]]
+    /// The rows of a row's tile, and its matrix.
+    pub fn place_of(&self, row: usize) -> (&Range<usize>, usize) {
+        let (tile, matrix) = self.places[row];
+        (&self.tiles[tile], matrix)
     }
 }

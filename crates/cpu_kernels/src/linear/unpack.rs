@@ -1,13 +1,21 @@
 //! From a panel's bytes to the vectors that a tile multiplies. `layout` says where they lie.
 
+use std::cell::RefCell;
+
 use half::{bf16, f16};
 
 use super::float_tile::Stored;
-use super::layout::{STRIPE, high_bits_at};
+use super::layout::{Coding, STRIPE, STRIPE_INPUTS, high_bits_at};
 use super::{CodeFormat, FloatType};
+use crate::Isa;
+use crate::isa::dispatch;
 use crate::simd::ops::*;
 use crate::simd::{MAX_LANES, Simd};
-use crate::tile::load_words;
+use crate::tile::{Line, load_words};
+
+thread_local! {
+    static BYTES: RefCell<Vec<Line>> = const { RefCell::new(Vec::new()) };
+}
 
 /// Reads codes of `BITS` bits, which with `LEVELS` are indices into a table.
 #[derive(Clone, Copy)]
@@ -17,8 +25,6 @@ pub(super) struct Codes<S: Simd, const BITS: usize, const LEVELS: bool> {
 }
 
 impl<S: Simd, const BITS: usize, const LEVELS: bool> Codes<S, BITS, LEVELS> {
-    /// Whether the weights that come out take whole bytes, or are small and unsigned.
-    pub const ARE_BYTES: bool = BITS == 8 || LEVELS;
     /// Where the dot product takes whole unsigned bytes, upper nibbles are left unpacked: their
     /// sum is that of the bytes less that of the lower nibbles, which the tile works out per group.
     pub const STAY_PACKED: bool = BITS == 4 && !LEVELS && S::BYTE_BIAS != 0;
@@ -26,10 +32,10 @@ impl<S: Simd, const BITS: usize, const LEVELS: bool> Codes<S, BITS, LEVELS> {
     pub const STRIPE_WORDS: usize = STRIPE * S::WIDTH * BITS / 8;
 
     #[inline(always)]
-    pub fn new(simd: S, format: CodeFormat) -> Self {
+    pub fn new(simd: S, coding: Coding) -> Self {
         let mut table = [0; MAX_LANES];
-        if let Some(levels) = format.levels.filter(|_| LEVELS) {
-            let biased = levels.map(|level| (i32::from(level) + S::BYTE_BIAS) as u8);
+        if let Some(levels) = coding.format.levels.filter(|_| LEVELS) {
+            let biased = levels.map(|level| (i32::from(level) + coding.bias) as u8);
             table = bytemuck::cast([biased; MAX_LANES / 4]);
         }
         Self { simd, table: simd.i32().load(&table) }
@@ -64,6 +70,51 @@ impl<S: Simd, const BITS: usize, const LEVELS: bool> Codes<S, BITS, LEVELS> {
             }
         }
         codes
+    }
+}
+
+/// Lends a copy of `panel` with a byte for each code. The headers and the bias are as they were.
+pub(super) fn with_bytes<const BITS: usize, const LEVELS: bool, const GROUP: usize>(
+    isa: Isa,
+    coding: Coding,
+    panel: &[u8],
+    read: impl FnOnce(&[u8]),
+) {
+    let format = coding.format;
+    let len = panel.len() / format.block_bytes() * (format.header_bytes() + format.block());
+    BYTES.with_borrow_mut(|lines| {
+        let bytes = bytemuck::cast_slice_mut(Line::floats(lines, len / 4));
+        dispatch!(isa, |simd| unpack::<_, BITS, LEVELS, GROUP>(simd, coding, panel, bytes));
+        read(bytes)
+    })
+}
+
+#[inline(always)]
+fn unpack<S: Simd, const BITS: usize, const LEVELS: bool, const GROUP: usize>(
+    simd: S,
+    coding: Coding,
+    panel: &[u8],
+    bytes: &mut [u8],
+) {
+    assert!(!Codes::<S, BITS, LEVELS>::STAY_PACKED);
+    let (format, codes) =
+        (coding.constant::<BITS, GROUP>(), Codes::<S, BITS, LEVELS>::new(simd, coding));
+    let header = format.header_bytes() * S::WIDTH;
+    let blocks = panel.chunks_exact(format.block_bytes() * S::WIDTH);
+    for (from, to) in blocks.zip(bytes.chunks_exact_mut(header + format.block() * S::WIDTH)) {
+        to[..header].copy_from_slice(&from[..header]);
+        let stripes = from[header..].chunks_exact(4 * Codes::<S, BITS, LEVELS>::STRIPE_WORDS);
+        for (from, to) in stripes.zip(to[header..].chunks_exact_mut(STRIPE_INPUTS * S::WIDTH)) {
+            for step in 0..STRIPE {
+                // SAFETY: each chunk is a whole stripe, before and after.
+                unsafe {
+                    let (words, to) = (codes.load(from.as_ptr().cast(), step), to.as_mut_ptr());
+                    simd.i32().store_ptr(words[0], to.cast::<i32>().add(step * S::WIDTH));
+                    simd.i32()
+                        .store_ptr(words[1], to.cast::<i32>().add(step * S::WIDTH + S::LANES));
+                }
+            }
+        }
     }
 }
 

@@ -41,16 +41,6 @@ impl Simd for Avx2 {
     const NARROW_SUMS: bool = true;
 
     #[inline(always)]
-    fn vectorize<R>(self, kernel: impl FnOnce() -> R) -> R {
-        #[target_feature(enable = "avx2,fma,f16c")]
-        fn enabled<R>(kernel: impl FnOnce() -> R) -> R {
-            kernel()
-        }
-        // SAFETY: `self` proves these features.
-        unsafe { enabled(kernel) }
-    }
-
-    #[inline(always)]
     fn dot_bytes(
         self,
         sums: Self::I32,
@@ -61,31 +51,29 @@ impl Simd for Avx2 {
         // The multiply is unsigned by signed and saturates at 16 bits. With the weights' signs
         // moved onto the inputs, a pair of products is at most 2 × 128 × 127, which fits.
         // SAFETY: `self` proves AVX2.
+        let pairs = unsafe {
+            _mm256_maddubs_epi16(_mm256_abs_epi8(weights.0), _mm256_sign_epi8(inputs.0, weights.0))
+        };
+        self.add_narrow(sums, pairs.into())
+    }
+
+    #[inline(always)]
+    fn dot_narrow(self, sums: Self::I32, unsigned: Self::I32, signed: Self::I32) -> Self::I32 {
+        // SAFETY: `self` proves AVX2.
+        unsafe { pin(_mm256_add_epi16(sums.0, _mm256_maddubs_epi16(unsigned.0, signed.0))) }.into()
+    }
+
+    #[inline(always)]
+    fn pack_bytes(self, [a, b, c, d]: [Self::I32; 4], signed: bool) -> Self::I32 {
+        // SAFETY: `self` proves AVX2.
         unsafe {
-            let signed = _mm256_sign_epi8(inputs.0, weights.0);
-            let pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(weights.0), signed);
-            pin(_mm256_add_epi32(sums.0, self.widen_sums(pairs.into()).0))
+            let (low, high) = (_mm256_packs_epi32(a.0, b.0), _mm256_packs_epi32(c.0, d.0));
+            let bytes =
+                if signed { _mm256_packs_epi16(low, high) } else { _mm256_packus_epi16(low, high) };
+            // Packing keeps the vectors' halves apart.
+            _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7))
         }
         .into()
-    }
-
-    #[inline(always)]
-    fn dot_small(
-        self,
-        sums: Self::I32,
-        weights: Self::I32,
-        inputs: Self::I32,
-        _step: usize,
-    ) -> Self::I32 {
-        // The pairs of products that a sum may take are less than 256 × 127, which fits in 16 bits.
-        // SAFETY: `self` proves AVX2.
-        unsafe { pin(_mm256_add_epi16(sums.0, _mm256_maddubs_epi16(weights.0, inputs.0))) }.into()
-    }
-
-    #[inline(always)]
-    fn widen_sums(self, sums: Self::I32) -> Self::I32 {
-        // SAFETY: `self` proves AVX2.
-        unsafe { _mm256_madd_epi16(sums.0, _mm256_set1_epi16(1)) }.into()
     }
 
     #[inline(always)]

@@ -33,16 +33,6 @@ impl Simd for Avx512 {
     const BYTE_BIAS: i32 = 128;
 
     #[inline(always)]
-    fn vectorize<R>(self, kernel: impl FnOnce() -> R) -> R {
-        #[target_feature(enable = "avx512f,avx512vl,avx512bw,avx512dq,avx512vnni,f16c")]
-        fn enabled<R>(kernel: impl FnOnce() -> R) -> R {
-            kernel()
-        }
-        // SAFETY: `self` proves these features.
-        unsafe { enabled(kernel) }
-    }
-
-    #[inline(always)]
     fn dot_bytes(
         self,
         sums: Self::I32,

@@ -1,4 +1,4 @@
-//! AVX2 with VNNI's dot products, as in Intel's laptops. It gives the same bits as plain AVX2.
+//! AVX2 with VNNI's dot products, as in Intel's laptops.
 
 use std::arch::x86_64::__m256i;
 
@@ -33,16 +33,6 @@ impl Simd for AvxVnni {
     const BYTE_BIAS: i32 = 128;
 
     #[inline(always)]
-    fn vectorize<R>(self, kernel: impl FnOnce() -> R) -> R {
-        #[target_feature(enable = "avx2,fma,f16c,avxvnni")]
-        fn enabled<R>(kernel: impl FnOnce() -> R) -> R {
-            kernel()
-        }
-        // SAFETY: `self` proves these features.
-        unsafe { enabled(kernel) }
-    }
-
-    #[inline(always)]
     fn dot_bytes(
         self,
         sums: Self::I32,
@@ -52,6 +42,11 @@ impl Simd for AvxVnni {
     ) -> Self::I32 {
         // SAFETY: `self` proves AVX-VNNI.
         unsafe { vpdpbusd(sums.0, weights.0, inputs.0) }.into()
+    }
+
+    #[inline(always)]
+    fn pack_bytes(self, vectors: [Self::I32; 4], signed: bool) -> Self::I32 {
+        self.0.pack_bytes(vectors, signed)
     }
 
     #[inline(always)]

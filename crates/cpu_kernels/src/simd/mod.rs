@@ -27,7 +27,7 @@ pub(crate) mod ops {
 use ops::*;
 
 /// An instruction set. Each one's only constructor detects it, so holding a value proves that the
-/// CPU has every feature that `vectorize` enables.
+/// CPU has every feature that `dispatch!` enables for it.
 pub(crate) trait Simd: Vectors {
     /// 32-bit lanes in a vector.
     const LANES: usize = size_of::<Self::F32>() / 4;
@@ -37,11 +37,8 @@ pub(crate) trait Simd: Vectors {
     const INT_ROWS: usize;
     /// Added to 8-bit weight codes at packing, where `dot_bytes` takes them unsigned.
     const BYTE_BIAS: i32 = 0;
-    /// Whether `dot_small` keeps 16-bit sums, which `widen_sums` must finish.
+    /// Whether products of bytes are quicker in [16-bit sums](crate::narrow).
     const NARROW_SUMS: bool = false;
-
-    /// Runs `kernel` in a function that is compiled with this instruction set enabled.
-    fn vectorize<R>(self, kernel: impl FnOnce() -> R) -> R;
 
     /// Word number `step` of sixteen input bytes, in the form that the next two take. By default
     /// that is the word in every lane.
@@ -64,26 +61,36 @@ pub(crate) trait Simd: Vectors {
         step: usize,
     ) -> Self::I32;
 
-    /// `dot_bytes` for unsigned weights of 4, 5 or 6 bits. At most 8, 4 or 2 calls may add to a sum.
+    /// Adds to each 16-bit half of a lane the dot product of its two bytes in `unsigned` and in
+    /// `signed`. That product saturates, and the sum wraps. Only with `NARROW_SUMS`.
     #[inline(always)]
-    fn dot_small(
-        self,
-        sums: Self::I32,
-        weights: Self::I32,
-        inputs: Self::I32,
-        step: usize,
-    ) -> Self::I32 {
-        self.dot_bytes(sums, weights, inputs, step)
+    fn dot_narrow(self, _sums: Self::I32, _unsigned: Self::I32, _signed: Self::I32) -> Self::I32 {
+        unreachable!("no 16-bit sums")
+    }
+
+    /// Adds to each lane of `sums` its two halves in `narrow`.
+    #[inline(always)]
+    fn add_narrow(self, sums: Self::I32, narrow: Self::I32) -> Self::I32 {
+        self.dot_pairs(sums, narrow, self.i32().splat(0x0001_0001))
+    }
+
+    /// The lanes of four vectors, in order, as bytes. They must fit `signed` ones, or unsigned ones.
+    #[inline(always)]
+    fn pack_bytes(self, vectors: [Self::I32; 4], _signed: bool) -> Self::I32 {
+        let mut words = [0; MAX_LANES];
+        let bytes = bytemuck::cast_slice_mut::<i32, i8>(&mut words);
+        for vector in 0..4 {
+            let lanes = vectors[vector].to_array();
+            for lane in 0..Self::LANES {
+                bytes[vector * Self::LANES + lane] = lanes[lane] as i8;
+            }
+        }
+        self.i32().load(&words)
     }
 
     /// Replaces each byte of `indices`, which is below 16, by that byte of `table`. The table's
     /// sixteen bytes are repeated to fill the vector.
     fn look_up(self, table: Self::I32, indices: Self::I32) -> Self::I32;
-
-    #[inline(always)]
-    fn widen_sums(self, sums: Self::I32) -> Self::I32 {
-        sums
-    }
 
     /// Adds to each lane the dot product of its two 16-bit halves in `left` and in `right`.
     fn dot_pairs(self, sums: Self::I32, left: Self::I32, right: Self::I32) -> Self::I32;

@@ -46,16 +46,6 @@ impl Token for Neon {
 impl Simd for Neon {
     const INT_ROWS: usize = 6;
 
-    #[inline(always)]
-    fn vectorize<R>(self, kernel: impl FnOnce() -> R) -> R {
-        #[target_feature(enable = "dotprod")]
-        fn enabled<R>(kernel: impl FnOnce() -> R) -> R {
-            kernel()
-        }
-        // SAFETY: `self` proves the extension.
-        unsafe { enabled(kernel) }
-    }
-
     /// All four words, which one load brings and the compiler keeps for the other steps.
     #[inline(always)]
     unsafe fn load_inputs(self, inputs: *const i8, _step: usize) -> int32x4_t {

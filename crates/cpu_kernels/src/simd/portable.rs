@@ -1,4 +1,5 @@
-//! Plain Rust on arrays of four lanes, for any CPU.
+//! Plain Rust on arrays of four lanes, for any CPU. Its bytes are VNNI's, so that any machine
+//! tests the paths that those take.
 
 use rten_simd::isa::GenericIsa;
 
@@ -25,11 +26,7 @@ impl Token for Portable {
 
 impl Simd for Portable {
     const INT_ROWS: usize = 2;
-
-    #[inline(always)]
-    fn vectorize<R>(self, kernel: impl FnOnce() -> R) -> R {
-        kernel()
-    }
+    const BYTE_BIAS: i32 = 128;
 
     #[inline(always)]
     fn dot_bytes(
@@ -39,7 +36,7 @@ impl Simd for Portable {
         inputs: Self::I32,
         _step: usize,
     ) -> Self::I32 {
-        let weights = weights.reinterpret_cast::<<GenericIsa as rten_simd::Isa>::I8>().to_array();
+        let weights = weights.reinterpret_cast::<<GenericIsa as rten_simd::Isa>::U8>().to_array();
         let inputs = inputs.reinterpret_cast::<<GenericIsa as rten_simd::Isa>::I8>().to_array();
         let mut sums = sums.to_array();
         for byte in 0..weights.len() {

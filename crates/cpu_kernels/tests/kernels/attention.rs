@@ -1,12 +1,21 @@
 use candle_core::{Result, Tensor};
+use cpu_kernels::EntryType::{self, F32, I8, I16};
 use cpu_kernels::{Area, AttentionPlan, CachedHeads, Cpu, HeadShape, Pages, Place, Pool, Scoring};
 
-use crate::{assert_close, cpus, random, tensor, values};
+use crate::{assert_close, cpus, hard_vectors, random, tensor, values};
 
 const SCALE: f32 = 0.4;
+/// Those of keys and values, and the error that they allow.
+const ENTRIES: [([EntryType; 2], f32); 4] =
+    [([F32; 2], 1e-5), ([I16; 2], 1e-3), ([I16, I8], 0.015), ([I8; 2], 0.025)];
 
-fn shape(query_heads: usize, kv_heads: usize, head_dim: usize, compact: bool) -> HeadShape {
-    HeadShape { query_heads, kv_heads, head_dim, compact }
+fn shape(
+    query_heads: usize,
+    kv_heads: usize,
+    head_dim: usize,
+    [keys, values]: [EntryType; 2],
+) -> HeadShape {
+    HeadShape { query_heads, kv_heads, head_dim, keys, values }
 }
 
 /// With room for another layer in front.
@@ -31,7 +40,12 @@ fn store_and_attend(
 ) -> Vec<f32> {
     let words = shape.head_words();
     let area = |head| Area { member: 0, start: (shape.kv_heads + head) * words, words };
-    let heads = CachedHeads { shape, areas: &(0..shape.kv_heads).map(area).collect::<Vec<_>>() };
+    let areas = &(0..shape.kv_heads).map(area).collect::<Vec<_>>();
+    let channels = 0..2 * shape.kv_heads * shape.head_dim;
+    // Uneven, but for heads of 64, whose tests place their values with care.
+    let size =
+        |channel: usize| if shape.head_dim == 64 { 0.5 } else { 1.0 + (channel % 7) as f32 / 20.0 };
+    let heads = CachedHeads { shape, areas, sizes: &channels.map(size).collect::<Vec<_>>() };
     heads.store(cpu, cache, places, qkv);
     let plan = AttentionPlan::new(places, shape, window, cpu.pool.threads());
     heads.attend(cpu, cache, &plan, qkv, Scoring { scale: SCALE, sinks: None })
@@ -57,10 +71,12 @@ fn candle_attention(shape: HeadShape, qkv: &[f32], window: Option<usize>) -> Res
 
 #[test]
 fn attention_matches_candle_on_scattered_pages() {
-    for (query_heads, kv_heads, head_dim) in [(6, 2, 64), (3, 3, 10), (7, 1, 40)] {
-        for (compact, tolerance) in [(false, 1e-5), (true, 1e-3)] {
+    for (query_heads, kv_heads, head_dim) in
+        [(6, 2, 64), (3, 3, 10), (7, 1, 40), (2, 1, 96), (4, 2, 128)]
+    {
+        for (entries, tolerance) in ENTRIES {
             for window in [None, Some(1), Some(8), Some(40)] {
-                let shape = shape(query_heads, kv_heads, head_dim, compact);
+                let shape = shape(query_heads, kv_heads, head_dim, entries);
                 let qkv = random(1, 75 * row_len(shape));
                 let expected = candle_attention(shape, &qkv, window).unwrap();
                 for cpu in cpus(2) {
@@ -75,8 +91,33 @@ fn attention_matches_candle_on_scattered_pages() {
 }
 
 #[test]
+fn queries_that_line_up_with_their_keys_do_not_overflow() {
+    let shape = shape(1, 1, 64, [I8; 2]);
+    for vector in hard_vectors() {
+        let length = vector.iter().map(|x| x * x).sum::<f32>().sqrt();
+        // Keys along the query and against it, and values at the ends of their range.
+        let row = |token: usize| {
+            let sign = if token.is_multiple_of(3) { -1.0 } else { 1.0 };
+            let query = vector.iter().map(|x| x * 2.0 / length);
+            let values = (0..64).map(move |at| if at < 32 { 1.0 } else { sign });
+            query.clone().chain(query.map(move |x| x * sign)).chain(values)
+        };
+        let qkv: Vec<f32> = (0..70).flat_map(row).collect();
+        let expected = candle_attention(shape, &qkv, None).unwrap();
+        for cpu in cpus(1) {
+            let cache = (&mut pages(shape, 3), shape);
+            let actual = store_and_attend(&cpu, cache, &places(&[0, 1, 2], 0..70), &qkv, None);
+            assert_close(&cpu, &actual, &expected, 0.02);
+        }
+    }
+}
+
+#[test]
 fn a_token_gives_the_same_bits_whoever_shares_its_pages() {
-    let shape = shape(6, 2, 24, true);
+    ENTRIES.into_iter().for_each(|(entries, _)| check_sharing(shape(6, 2, 24, entries)));
+}
+
+fn check_sharing(shape: HeadShape) {
     let len = row_len(shape);
     let (prefix, tails) = (random(1, 70 * len), random(2, 3 * len));
     let tables = [[0, 1, 2], [0, 1, 3], [0, 1, 4]];
@@ -112,7 +153,9 @@ fn a_long_context_gives_the_same_bits_on_32_threads() {
     const PROMPT: usize = 700;
     let table: Vec<u32> = (0..23).rev().collect();
     for (alone, crowd) in cpus(1).zip(cpus(32)) {
-        for shape in [shape(6, 2, 40, true), shape(2, 1, 24, false), shape(3, 3, 10, true)] {
+        for shape in
+            [shape(6, 2, 40, [I8; 2]), shape(2, 1, 24, [F32; 2]), shape(3, 3, 10, [I16; 2])]
+        {
             let (cache, len) = (&mut pages(shape, table.len()), row_len(shape));
             let qkv = random(1, PROMPT * len);
             for window in [None, Some(300)] {
@@ -136,7 +179,7 @@ fn every_fork_at_a_long_context_has_jobs_for_32_threads() {
     let (cpu, table) = (cpus(32).next().unwrap(), (0..200).collect::<Vec<u32>>());
     // SmolLM2-360M and 1.7B, Qwen3.5-0.8B and Gemma 3 1B.
     for (query_heads, kv_heads, head_dim) in [(15, 5, 64), (32, 32, 64), (8, 2, 256), (4, 1, 256)] {
-        let shape = shape(query_heads, kv_heads, head_dim, true);
+        let shape = shape(query_heads, kv_heads, head_dim, [I8; 2]);
         let cache = &mut pages(shape, table.len());
         for rows in [1, 2, 8, 16, 128] {
             let (places, qkv) =
@@ -150,14 +193,14 @@ fn every_fork_at_a_long_context_has_jobs_for_32_threads() {
         }
     }
     // A page of the 360M model, to be touched and copied.
-    let mut pages = Pages::new(32 * 5 * shape(15, 5, 64, true).head_words(), 2).unwrap();
+    let mut pages = Pages::new(32 * 5 * shape(15, 5, 64, [I8; 2]).head_words(), 2).unwrap();
     assert!(Pool::job_counts(|| pages.copy(&cpu, 0, 1)).iter().min() >= Some(&32));
 }
 
 #[test]
 fn huge_and_nan_entries_leave_the_cache_finite() {
-    let shape = shape(1, 1, 64, true);
-    for cpu in cpus(1) {
+    let shapes = ENTRIES.map(|(entries, _)| shape(1, 1, 64, entries));
+    for (cpu, shape) in shapes.into_iter().flat_map(|shape| cpus(1).map(move |cpu| (cpu, shape))) {
         let cache = &mut pages(shape, 1);
         let poison = vec![f32::NAN; 32 * row_len(shape)];
         store_and_attend(&cpu, (cache, shape), &places(&[0], 0..32), &poison, None);

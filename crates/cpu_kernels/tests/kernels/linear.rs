@@ -2,10 +2,10 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use cpu_kernels::{
     Activation, Arena, CodeFormat, CodedRow, Cpu, FloatType, GroupedProduct, Matrix, Norm, Pool,
-    Precision, Product, Routes, RowOp,
+    Precision, Product, Routes, RowOp, Table,
 };
 
-use crate::{assert_close, cpus, random, relative_error, tensor, values};
+use crate::{assert_close, cpus, hard_vectors, random, relative_error, tensor, values};
 
 /// (rows, outputs, inputs), around the edges of tiles, panels and groups.
 const SHAPES: [(usize, usize, usize); 8] = [
@@ -19,11 +19,12 @@ const SHAPES: [(usize, usize, usize); 8] = [
     (47, 1, 1500),
 ];
 
-const PRECISIONS: [(Precision, f32); 6] = [
+const PRECISIONS: [(Precision, f32); 7] = [
     (Precision::Float(FloatType::F32), 1e-5),
     (Precision::Float(FloatType::F16), 1e-3),
     (Precision::Float(FloatType::Bf16), 5e-3),
     (Precision::Q8, 0.015),
+    (Precision::FullQ8, 0.015),
     (Precision::Q5, 0.06),
     (Precision::Q4, 0.12),
 ];
@@ -152,13 +153,19 @@ fn coded_row(format: CodeFormat, output: usize, inputs: usize) -> CodedRow {
 
 #[test]
 fn stored_codes_are_kept_exactly_and_never_saturate() {
-    let (rows, outputs, inputs) = (7, 37, 512);
-    // Inputs of ±127 round to themselves, so nothing hides an overflow. One row has the same sign
+    // Enough rows that a panel is unpacked once for all of them.
+    let (rows, outputs, inputs) = (25, 37, 512);
+    // These inputs round to themselves, so nothing hides an overflow. The first row has one sign
     // throughout, and meets one output with the most negative code and one with the most positive.
-    let mut input: Vec<f32> = random(1, rows * inputs).iter().map(|x| x.signum() * 127.0).collect();
-    input[..inputs].fill(-127.0);
+    let mut full: Vec<f32> = random(1, rows * inputs).iter().map(|x| x.signum() * 127.0).collect();
+    full[..inputs].fill(-127.0);
+    // Bytes meet inputs whose neighbours add up to 127 at most.
+    let pairs = [[-127.0, 0.0], [-64.0, -63.0], [127.0, -127.0], [1.0, 126.0]];
+    let bounded: Vec<f32> =
+        (0..rows * inputs / 2).flat_map(|n| pairs[n % (2 + n / inputs % 3)]).collect();
     for cpu in cpus(2) {
         for format in stored_formats() {
+            let input = if format.bits == 8 || format.levels.is_some() { &bounded } else { &full };
             let row = |output| coded_row(format, output, inputs);
             let mut weights = vec![0.0; outputs * inputs];
             weights.chunks_mut(inputs).enumerate().for_each(|(at, out)| row(at).to_floats(out));
@@ -167,24 +174,74 @@ fn stored_codes_are_kept_exactly_and_never_saturate() {
                 let matrix =
                     Matrix::from_codes(&cpu, arena, format, (outputs, inputs), row).unwrap();
                 assert!(unpack(&matrix) == weights, "{format:?}");
-                let product = Product::of(&matrix).compute(&cpu.pool, &input);
-                assert_close(&cpu, &product, &candle_product(&input, &weights, inputs), 1e-5);
+                for input in [&input[..], &input[..3 * inputs]] {
+                    let product = Product::of(&matrix).compute(&cpu.pool, input);
+                    assert_close(&cpu, &product, &candle_product(input, &weights, inputs), 1e-5);
+                }
             }
         }
     }
 }
 
 #[test]
-fn avx_vnni_gives_the_bits_of_avx2() {
-    let (input, weights) = (random(1, 13 * 200), random(2, 31 * 200));
-    for (precision, _) in PRECISIONS {
-        let pair = cpus(1).filter(|cpu| ["avxvnni", "avx2"].contains(&cpu.isa.name()));
-        let products: Vec<_> = pair
-            .map(|cpu| {
-                Product::of(&pack(&cpu, precision, &weights, 200)).compute(&cpu.pool, &input)
-            })
-            .collect();
-        assert_eq!(products.first(), products.last());
+fn inputs_that_line_up_with_the_weights_do_not_overflow() {
+    for vector in hard_vectors() {
+        // Each column gets each value once, so that balancing changes nothing.
+        let weights: Vec<f32> = (0..64 * 64).map(|n| vector[(n / 64) ^ (n % 64)]).collect();
+        let input: Vec<f32> = weights.iter().copied().chain(weights.iter().map(|w| -w)).collect();
+        for cpu in cpus(1) {
+            for (precision, _) in PRECISIONS {
+                let matrix = pack(&cpu, precision, &weights, 64);
+                let expected = candle_product(&input, &unpack(&matrix), 64);
+                let peak = expected.iter().copied().fold(0.0, f32::max);
+                let product = Product::of(&matrix).compute(&cpu.pool, &input);
+                let is_close =
+                    product.iter().zip(&expected).all(|(a, e)| (a - e).abs() < 0.02 * peak);
+                assert!(is_close, "{precision:?} on {}", cpu.isa.name());
+            }
+        }
+    }
+}
+
+#[test]
+fn it_does_not_matter_how_a_scale_is_split_between_inputs_and_weights() {
+    let (rows, outputs, inputs) = (5, 300, 128);
+    for gain in [0.0, 1e-4, 50.0, 1e4] {
+        let (mut input, mut weights) = (random(1, rows * inputs), random(2, outputs * inputs));
+        // With no gain: a huge input that meets only zeros.
+        let (of_input, of_weight) = if gain == 0.0 { (1e6, 0.0) } else { (gain, 1.0 / gain) };
+        input.iter_mut().skip(7).step_by(64).for_each(|x| *x *= of_input);
+        weights.iter_mut().skip(7).step_by(64).for_each(|w| *w *= of_weight);
+        // One large output must not set the balance for the rest.
+        weights[..inputs].iter_mut().for_each(|w| *w *= 1000.0);
+        let others = |all: Vec<f32>| {
+            all.chunks(outputs).flat_map(|row| row[1..].to_vec()).collect::<Vec<_>>()
+        };
+        let expected = others(candle_product(&input, &weights, inputs));
+        for cpu in cpus(2) {
+            for (precision, tolerance) in &PRECISIONS[3..] {
+                let product = Product::of(&pack(&cpu, *precision, &weights, inputs))
+                    .compute(&cpu.pool, &input);
+                assert_close(&cpu, &others(product), &expected, *tolerance);
+            }
+        }
+    }
+}
+
+#[test]
+fn a_table_gives_the_rows_and_products_that_are_asked_for() {
+    let (outputs, inputs, chosen) = (40, 100, [39, 0, 7, 7]);
+    let (input, weights) = (random(1, inputs), random(2, outputs * inputs));
+    let row_of = |output: usize| &weights[output * inputs..][..inputs];
+    let expected = candle_product(&input, &chosen.map(row_of).concat(), inputs);
+    for cpu in cpus(2) {
+        let read_row = |output, row: &mut [f32]| row.copy_from_slice(row_of(output));
+        let table =
+            Table::from_floats(&cpu, &mut Arena::default(), (outputs, inputs), read_row).unwrap();
+        assert_close(&cpu, &table.products(&input, &chosen.map(|n| n as u32)), &expected, 0.015);
+        let mut row = vec![0.0; inputs];
+        table.read_row(39, &mut row);
+        assert_close(&cpu, &row, row_of(39), 0.01);
     }
 }
 
@@ -251,8 +308,12 @@ fn small_inputs_beside_an_outlier_are_not_rounded_away() {
     let mut input: Vec<f32> = random(1, inputs).iter().map(|x| x * 0.1).collect();
     // Plain 8-bit rounding would have a step of 0.24 here, and so zero every other value.
     input[5] = 30.0;
-    for cpu in cpus(1) {
-        let matrix = pack(&cpu, Precision::Q8, &random(2, outputs * inputs), inputs);
+    // The bounds on AVX2 double the step of a group that one value dominates.
+    let limits = [(Precision::FullQ8, 0.25), (Precision::Q8, 0.5)];
+    for (cpu, (precision, limit)) in
+        limits.into_iter().flat_map(|it| cpus(1).map(move |cpu| (cpu, it)))
+    {
+        let matrix = pack(&cpu, precision, &random(2, outputs * inputs), inputs);
         let weights = unpack(&matrix);
         let mut product = Product::of(&matrix).compute(&cpu.pool, &input);
         let mut expected = candle_product(&input, &weights, inputs);
@@ -260,7 +321,7 @@ fn small_inputs_beside_an_outlier_are_not_rounded_away() {
             product[output] -= 30.0 * weights[output * inputs + 5];
             expected[output] -= 30.0 * weights[output * inputs + 5];
         }
-        assert!(relative_error(&product, &expected) < 0.25);
+        assert!(relative_error(&product, &expected) < limit);
     }
 }
 

@@ -18,6 +18,24 @@ fn random(seed: u64, len: usize) -> Vec<f32> {
     (0..len).map(|_| rng.random_range(-1.0..1.0)).collect()
 }
 
+/// Vectors whose rotations are flat, or heaped where one 16-bit sum takes them.
+fn hard_vectors() -> impl Iterator<Item = Vec<f32>> {
+    let patterns: [fn(usize) -> f32; 6] = [
+        |_| 1.0,
+        |n| if n % 2 == 0 { 1.0 } else { -1.0 },
+        |n| f32::from(n < 2),
+        |n| f32::from(n < 16 && n % 4 < 2),
+        |n| f32::from(n < 16 && n % 4 == 0),
+        |n| if n < 32 { -1.0 } else { 0.1 },
+    ];
+    let sign = |a: usize, b: usize| if (a & b).count_ones().is_multiple_of(2) { 1.0 } else { -1.0 };
+    let unrotated =
+        move |rotated: fn(usize) -> f32, at| (0..64).map(|n| sign(at, n) * rotated(n)).sum::<f32>();
+    patterns
+        .into_iter()
+        .map(move |rotated| (0..64).map(|at| unrotated(rotated, at) / 64.0).collect())
+}
+
 fn tensor(values: &[f32], shape: impl Into<candle_core::Shape>) -> Tensor {
     Tensor::from_slice(values, shape.into(), &Device::Cpu).unwrap()
 }

@@ -18,7 +18,7 @@ pub enum Quantization {
     Q5,
     /// Likewise 4-bit.
     Q4,
-    /// The stored values, with f32 arithmetic and an f32 KV cache.
+    /// The stored values, with f32 arithmetic and by default an f32 KV cache.
     None,
 }
 
@@ -55,6 +55,8 @@ pub struct Options {
     pub max_seq_len: Option<usize>,
     /// By default, a share of the memory that the weights leave.
     pub kv_cache_bytes: Option<usize>,
+    /// 8 or 16. By default 8 where that is accurate enough, and f32 under [`Quantization::None`].
+    pub kv_cache_bits: Option<usize>,
     pub enable_prefix_caching: bool,
     /// Whether a step computes guesses at later tokens. No output depends on it.
     pub enable_speculation: bool,
@@ -77,6 +79,7 @@ impl Default for Options {
             max_num_tokens: 128,
             max_seq_len: None,
             kv_cache_bytes: None,
+            kv_cache_bits: None,
             enable_prefix_caching: true,
             enable_speculation: true,
             draft_model: None,
@@ -98,6 +101,9 @@ impl Options {
             let value = value.unwrap_or(1);
             let fits = (1..=most).contains(&value);
             require!(fits, Request, "{name} must be from 1 to {most}, not {value}");
+        }
+        if let Some(bits) = self.kv_cache_bits {
+            require!(matches!(bits, 8 | 16), Request, "kv_cache_bits must be 8 or 16, not {bits}");
         }
         let is_used = self.enable_speculation || self.draft_model.is_none();
         require!(is_used, Request, "draft_model needs speculation, which is turned off");

@@ -216,7 +216,7 @@ fn look_up(levels: &[i8; 16], nibbles: &[u8], codes: &mut [i8]) {
 }
 
 fn fp4_scale(exponent: u8) -> Factors {
-    [2f64.powi(i32::from(exponent) - 128) as f32, 0.0]
+    [libm::ldexpf(1.0, i32::from(exponent) - 128), 0.0]
 }
 
 /// MXFP4 as safetensors files have it: the exponents lie apart, and a byte holds two neighbours.

@@ -89,6 +89,16 @@ pub(super) enum OtherMixers {
     DeltaNet,
 }
 
+/// What 8-bit weights must be spared, for a real model to be about as accurate as llama.cpp's Q8_0.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Delicacy {
+    Ordinary,
+    /// Keys keep 16 bits.
+    Keys,
+    /// So do values, and the feed-forward's last matrix keeps the full range of its 8.
+    High,
+}
+
 pub(crate) struct Family {
     /// As `model_type` spells it.
     pub model_type: &'static str,
@@ -122,6 +132,7 @@ pub(crate) struct Family {
     /// Each query head is followed by a gate for its output.
     pub gated_attention: bool,
     pub sinks: bool,
+    pub delicacy: Delicacy,
     /// Whether the config may give a layer, or all global layers, heads of their own shape.
     pub(super) heads_by_layer: bool,
     /// Attention scores are not divided by the root of the head size.
@@ -163,6 +174,7 @@ const LLAMA: Family = Family {
     other_mixers: OtherMixers::None,
     gated_attention: false,
     sinks: false,
+    delicacy: Delicacy::Ordinary,
     heads_by_layer: false,
     unscaled_scores: false,
     value_norms: false,
@@ -173,8 +185,13 @@ const LLAMA: Family = Family {
     capped_logits: false,
 };
 
-const GRANITE: Family =
-    Family { model_type: "granite", gguf_name: Some("granite"), multipliers: true, ..LLAMA };
+const GRANITE: Family = Family {
+    model_type: "granite",
+    gguf_name: Some("granite"),
+    multipliers: true,
+    delicacy: Delicacy::Keys,
+    ..LLAMA
+};
 
 const GRANITE_MOE: Family = Family {
     model_type: "granitemoe",
@@ -305,6 +322,7 @@ pub(crate) const FAMILIES: [&Family; 18] = [
     },
     &Family {
         model_type: "smollm3",
+        delicacy: Delicacy::High,
         gguf_name: Some("smollm3"),
         defaults: r#"{"max_position_embeddings": 32768, "num_key_value_heads": 4,
             "rope_theta": 2e6, "no_rope_layer_interval": 4, "tie_word_embeddings": true}"#,

@@ -107,7 +107,7 @@ fn attention(
         _ if family.multipliers => settings.positive("attention_multiplier")?.unwrap_or(1.0),
         _ if family.unscaled_scores => 1.0,
         Some(false) => 1.0,
-        _ => settings.positive("query_pre_attn_scalar")?.unwrap_or(head_dim as f64).powf(-0.5),
+        _ => settings.positive("query_pre_attn_scalar")?.unwrap_or(head_dim as f64).sqrt().recip(),
     };
     Ok(AttentionSpec {
         query_heads,

@@ -24,13 +24,12 @@ use std::path::Path;
 
 #[cfg(test)]
 pub(crate) use family::FAMILIES;
-pub(crate) use family::{NormKind, Positions};
+pub(crate) use family::{Delicacy, NormKind, Positions};
 pub use folder::shard_files;
 pub use gguf::gguf_parts;
 pub(crate) use names::MlpNames;
 use names::TensorNames;
-use packing::Packing;
-pub(crate) use packing::{Sensitivity, Slice, pack};
+pub(crate) use packing::{Packing, Sensitivity, Slice, pack};
 pub(crate) use rope::{RopeScaling, RopeSpec};
 pub(crate) use spec::{
     AttentionSpec, DenseSpec, ExpertsSpec, FeedForwardSpec, HeadKind, KvSource, LayerInputsSpec,
@@ -112,7 +111,19 @@ impl Checkpoint {
             let is_wide = rows == self.spec.vocab_size
                 || [self.names.key, self.names.value].iter().any(|part| tensor.name.contains(part));
             let sensitivity = if is_wide { Sensitivity::High } else { Sensitivity::Ordinary };
-            rows * Packing::of(tensor.encoding, quantization, sensitivity).row_bytes(columns)
+            let of = |sensitivity| {
+                Packing::of(tensor.encoding, quantization, sensitivity).row_bytes(columns)
+            };
+            // A screened head has a 4-bit copy.
+            let is_head = tensor.name.contains(if self.spec.tied {
+                self.names.embeddings
+            } else {
+                self.names.lm_head
+            });
+            let has_copy = is_head
+                && rows == self.spec.vocab_size
+                && matches!(quantization, Quantization::Q4 | Quantization::Q5);
+            rows * (of(sensitivity) + usize::from(has_copy) * of(Sensitivity::Ordinary))
         };
         self.tensors.values().map(bytes).sum()
     }

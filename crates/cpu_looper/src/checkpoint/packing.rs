@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use cpu_kernels::{Arena, CodeFormat, Cpu, FloatType, Matrix, Precision, all_finite};
+use cpu_kernels::{Arena, CodeFormat, Cpu, FloatType, Matrix, Precision, Table, all_finite};
 
 use super::tensor::{Encoding, StoredTensor};
 use crate::api::require;
@@ -61,6 +61,8 @@ pub(crate) struct Slice<'a> {
     pub columns: Range<usize>,
     pub transposed: bool,
     pub sensitivity: Sensitivity,
+    /// Whether at 8 bits it is [`Precision::FullQ8`].
+    pub full_range: bool,
     /// The size of a run of rows, such as a head, if the file alternates between its two halves.
     pub interleaved: Option<usize>,
 }
@@ -76,6 +78,7 @@ impl<'a> Slice<'a> {
             columns,
             transposed: false,
             sensitivity,
+            full_range: false,
             interleaved: None,
         }
     }
@@ -85,7 +88,12 @@ impl<'a> Slice<'a> {
     }
 
     pub fn packing(&self, quantization: Quantization) -> Packing {
-        Packing::of(self.tensor.encoding, quantization, self.sensitivity)
+        match Packing::of(self.tensor.encoding, quantization, self.sensitivity) {
+            Packing::FromFloats(Precision::Q8) if self.full_range => {
+                Packing::FromFloats(Precision::FullQ8)
+            }
+            packing => packing,
+        }
     }
 
     fn stored_rows(&self) -> impl Iterator<Item = usize> {
@@ -109,6 +117,24 @@ impl<'a> Slice<'a> {
     pub fn bias_values(&self) -> Option<Vec<f32>> {
         let all = self.bias?.to_floats();
         Some(self.stored_rows().map(|row| all[row]).collect())
+    }
+
+    /// The root mean square of each output, for independent inputs of these `sizes`.
+    pub fn output_sizes(&self, cpu: &Cpu, sizes: &[f32]) -> Vec<f32> {
+        let (rows, biases) = (self.stored_rows().collect::<Vec<_>>(), self.bias_values());
+        cpu.pool.map(rows.len(), |output| {
+            let weights = &self.stored_row(rows[output])[self.columns.clone()];
+            let terms = weights.iter().zip(sizes).map(|(weight, size)| weight * size);
+            let bias = biases.as_ref().map(|all| all[output]);
+            terms.chain(bias).map(|term| term * term).sum::<f32>().sqrt()
+        })
+    }
+
+    /// All of it, row by row.
+    pub fn to_table(&self, cpu: &Cpu, arena: &mut Arena) -> Result<Table> {
+        let read_row = |row, out: &mut [f32]| out.copy_from_slice(&self.stored_row(row));
+        Table::from_floats(cpu, arena, (self.rows.len(), self.columns.len()), read_row)
+            .map_err(|error| Error::Load(format!("no memory for {}: {error}", self.tensor.name)))
     }
 
     /// Its weights as `[output][input]`.

@@ -132,7 +132,7 @@ fn scaling(rope: &Fields, config: &Fields, pairs: usize) -> Result<(RopeScaling,
             (RopeScaling::Llama3 { factor, original_len, low_turns, high_turns }, 1.0)
         }
         "yarn" => {
-            let growth = |weight: f64| 1.0 + 0.1 * weight * stretch.max(1.0).ln();
+            let growth = |weight: f64| 1.0 + 0.1 * weight * libm::log(stretch.max(1.0));
             let weight = |name| rope.get(name).and_then(as_positive);
             let magnitude = match weight("mscale").zip(weight("mscale_all_dim")) {
                 Some((above, below)) => growth(above) / growth(below),
@@ -156,7 +156,7 @@ fn scaling(rope: &Fields, config: &Fields, pairs: usize) -> Result<(RopeScaling,
                 Ok(list)
             };
             let (short, long) = (divisors("short_factor")?, divisors("long_factor")?);
-            let magnitude = (1.0 + stretch.max(1.0).ln() / original_len.ln()).sqrt();
+            let magnitude = (1.0 + libm::log(stretch.max(1.0)) / libm::log(original_len)).sqrt();
             (
                 RopeScaling::PerPair { short, long, original_len },
                 stated_magnitude.unwrap_or(magnitude),

@@ -21,8 +21,8 @@ use speculation::Speculator;
 
 use crate::api::SampleId;
 use crate::host::book_cores;
-use crate::model::{Model, with_values};
-use crate::sampling::not_finite;
+use crate::model::Model;
+use crate::sampling::{Logits, not_finite};
 use crate::scheduler::{Batch, Limits, Scheduler};
 use crate::{Finish, Result, Stats, Step, Tokenizer};
 
@@ -134,10 +134,9 @@ impl Engine {
             let guesses = all.iter().skip(first + LOGIT_ROWS).take_while(|row| row.guess.is_some());
             let rows = &all[first..all.len().min(first + LOGIT_ROWS + guesses.count())];
             let logits = self.model.logits(&hidden.narrow(0, first, rows.len())?)?;
-            with_values(&logits, |logits| {
-                let logits: Vec<&[f32]> = logits.chunks(logits.len() / rows.len()).collect();
-                self.report_on_prompts(rows, &logits);
-                self.advance_samples(rows, &logits);
+            logits.lend(|logits| {
+                self.report_on_prompts(rows, logits);
+                self.advance_samples(rows, logits);
             })?;
             first += rows.len();
         }
@@ -176,7 +175,7 @@ impl Engine {
     }
 
     /// Adds to the prompt reports of the requests that asked for scores or logits.
-    fn report_on_prompts(&mut self, rows: &[Row], logits: &[&[f32]]) {
+    fn report_on_prompts(&mut self, rows: &[Row], logits: &[Logits]) {
         let (isa, samples) = (self.cpu.isa, &self.samples);
         let scores = self.cpu.pool.map(rows.len(), |row| {
             let Row { id, position, .. } = rows[row];
@@ -189,8 +188,9 @@ impl Engine {
             if let Some(all) =
                 report.logits.as_mut().filter(|_| request.report_from <= Some(position))
             {
-                all.extend_from_slice(logits);
-                if !all_finite(logits) {
+                let logits = logits.all();
+                all.extend_from_slice(&logits);
+                if !all_finite(&logits) {
                     scores = Some(Err(not_finite()));
                 }
             }
@@ -203,7 +203,7 @@ impl Engine {
     }
 
     /// Gives tokens to each sample whose last position is among `rows`.
-    fn advance_samples(&mut self, rows: &[Row], mut logits: &[&[f32]]) {
+    fn advance_samples(&mut self, rows: &[Row], mut logits: &[Logits]) {
         let mut jobs = Vec::new();
         for rows in rows.chunk_by(|_, next| next.guess.is_some()) {
             let own = logits.split_off(..rows.len()).expect("logits for each row");

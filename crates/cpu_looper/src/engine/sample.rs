@@ -6,7 +6,7 @@ use cpu_kernels::Isa;
 
 use super::request::Request;
 use crate::api::SampleId;
-use crate::sampling::{Distribution, Guide, Sampler};
+use crate::sampling::{Distribution, Guide, Logits, Sampler};
 use crate::text::{TextStream, ThinkingTracker};
 use crate::{Error, Finish, PromptReport, Result, Step, TokenScore, Tokenizer};
 
@@ -114,7 +114,7 @@ impl Sample {
     pub fn score_prompt(
         &self,
         isa: Isa,
-        logits: &[f32],
+        logits: Logits,
         position: usize,
     ) -> Option<Result<Vec<TokenScore>>> {
         let (count, token) =
@@ -128,10 +128,10 @@ impl Sample {
         &mut self,
         isa: Isa,
         tokenizer: &Tokenizer,
-        (logits, guesses): (&[&[f32]], &[u32]),
+        (logits, guesses): (&[Logits], &[u32]),
     ) -> Vec<Step> {
         let mut steps = vec![self.advance(isa, tokenizer, logits[0])];
-        for (guess, logits) in guesses.iter().zip(&logits[1..]) {
+        for (guess, &logits) in guesses.iter().zip(&logits[1..]) {
             if steps[steps.len() - 1].finish.is_some() || self.generated.last() != Some(guess) {
                 break;
             }
@@ -140,7 +140,7 @@ impl Sample {
         steps
     }
 
-    fn advance(&mut self, isa: Isa, tokenizer: &Tokenizer, logits: &[f32]) -> Step {
+    fn advance(&mut self, isa: Isa, tokenizer: &Tokenizer, logits: Logits) -> Step {
         let mut step = Step { prompt: self.report.take(), ..Step::of(self.id) };
         step.finish = match self.request.budget {
             (0, _) => Some(Finish::Length),
@@ -173,7 +173,7 @@ impl Sample {
         &mut self,
         isa: Isa,
         tokenizer: &Tokenizer,
-        logits: &[f32],
+        logits: Logits,
         step: &mut Step,
     ) -> Result<Option<Finish>> {
         if self.sampler.is_complete() {

@@ -1,16 +1,21 @@
 //! The attention mixer, over the paged cache. Ranks share it out by KV head.
 
+use std::f32::consts::FRAC_1_SQRT_2;
 use std::ops::Range;
 
 use candle_core::Tensor;
-use cpu_kernels::{Activation, HeadRotation, HeadShape, Norm, RowOp, Scoring};
+use cpu_kernels::{
+    Activation, EntryType, HeadRotation, HeadShape, Norm, RowOp, Scoring, to_divisors,
+};
 
 use super::block::{Operator, Share};
 use super::context::Context;
 use super::layout::CacheSpec;
 use super::loader::Loader;
 use super::ops::{Linear, map_rows};
-use crate::checkpoint::{AttentionSpec, Checkpoint, KvSource, Sensitivity, Slice};
+use crate::checkpoint::{
+    AttentionSpec, Checkpoint, Delicacy, KvSource, MixerSpec, Sensitivity, Slice,
+};
 use crate::scheduler::Role;
 use crate::{Quantization, Result};
 
@@ -23,6 +28,8 @@ struct Attention {
     qkv: Linear,
     /// For query, key and value heads, as far as they have one.
     head_norms: Vec<Norm>,
+    /// See [`CachedHeads::sizes`](cpu_kernels::CachedHeads::sizes).
+    sizes: Vec<f32>,
     sinks: Option<Vec<f32>>,
     gate: Option<Linear>,
     out: Linear,
@@ -39,13 +46,15 @@ pub(super) fn load(
     // A KV head stays with its group of query heads.
     let (heads, group) = (loader.ranks.share(spec.kv_heads, 1), spec.query_heads / spec.kv_heads);
     let query_heads = heads.start * group..heads.end * group;
+    let (keys, values) = entry_types(loader, spec);
     let shape = HeadShape {
         query_heads: query_heads.len(),
         kv_heads: heads.len(),
         head_dim: spec.head_dim,
-        compact: loader.quantization != Quantization::None,
+        keys,
+        values,
     };
-    let (qkv, gate) = projections(loader, layer, spec, heads)?;
+    let (qkv, gate) = projections(loader, layer, spec, heads.clone())?;
     // Only now, when the tensors have borne out the number of heads.
     let cache_spec = cache_spec(loader, spec, shape);
     if query_heads.is_empty() {
@@ -72,11 +81,69 @@ pub(super) fn load(
         shape,
         qkv: loader.linear(&qkv)?,
         head_norms,
+        sizes: match keys {
+            EntryType::F32 => vec![1.0; 2 * heads.len() * spec.head_dim],
+            _ => channel_sizes(loader, layer, heads)?,
+        },
         sinks: sinks.map(|all| all[query_heads].to_vec()),
         gate: (!gate.is_empty()).then(|| loader.linear(&gate)).transpose()?,
         out: loader.linear(&[out])?,
     };
     Ok((Share::Present(Box::new(attention)), cache_spec))
+}
+
+/// Those of the keys and of the values.
+fn entry_types(loader: &Loader, spec: AttentionSpec) -> (EntryType, EntryType) {
+    use EntryType::{F32, I8, I16};
+    // Beside coarser weights, the cache's error does not show.
+    let delicacy = match loader.quantization {
+        Quantization::Q4 | Quantization::Q5 => Delicacy::Ordinary,
+        _ => loader.checkpoint.spec.family.delicacy,
+    };
+    match (loader.kv_cache_bits, delicacy) {
+        (None, _) if loader.quantization == Quantization::None => (F32, F32),
+        (Some(16), _) | (None, Delicacy::High) => (I16, I16),
+        (None, Delicacy::Keys) => (I16, I8),
+        // A bias can be hundreds of times as large as what tells one key from another.
+        (None, _) if spec.qkv_bias => (I16, I8),
+        _ => (I8, I8),
+    }
+}
+
+/// How large each channel of the keys and values that `layer` reads would be, given random inputs.
+fn channel_sizes(loader: &Loader, layer: usize, heads: Range<usize>) -> Result<Vec<f32>> {
+    /// A channel that is all but dead gains nothing by growing.
+    const LEAST: f32 = 1e-6;
+    let checkpoint @ Checkpoint { spec: model, names, .. } = loader.checkpoint;
+    let MixerSpec::Attention(spec) = model.layers[layer].mixer else {
+        unreachable!("only attention lends keys")
+    };
+    if let KvSource::Layer(lender) = spec.source {
+        return channel_sizes(loader, lender, heads);
+    }
+    let gains = |part, len| loader.norm(&checkpoint.in_layer(layer, part), len).map(|n| n.weight);
+    let inputs = gains(names.attention_norm, model.hidden_size)?;
+    let (qkv, _) = projections(loader, layer, spec, heads)?;
+    let [.., keys, values] = &qkv[..] else { unreachable!("its own keys and values") };
+    let [mut keys, values] = [keys, values].map(|slice| slice.output_sizes(loader.cpu, &inputs));
+    if model.family.head_norms {
+        let gains = gains(names.key_norm, spec.head_dim)?;
+        keys.iter_mut().zip(gains.iter().cycle()).for_each(|(size, gain)| *size *= gain.abs());
+    }
+    let pairs = spec.rope.map_or(0, |rope| model.ropes[rope].pairs);
+    for head in keys.chunks_mut(spec.head_dim) {
+        // RoPE turns each channel of a pair into the other.
+        for first in 0..pairs {
+            let size = libm::hypotf(head[first], head[first + pairs]) * FRAC_1_SQRT_2;
+            (head[first], head[first + pairs]) = (size, size);
+        }
+    }
+    let mut sizes = [keys, values].concat();
+    for head in sizes.chunks_mut(spec.head_dim) {
+        to_divisors(head);
+        head.iter_mut().for_each(|size| *size = size.max(LEAST));
+    }
+    Ok(sizes)
 }
 
 fn cache_spec(loader: &Loader, spec: AttentionSpec, own: HeadShape) -> CacheSpec {
@@ -146,7 +213,7 @@ impl Operator for Attention {
         let source = match self.spec.source {
             KvSource::Layer(lender) => lender,
             KvSource::Own | KvSource::KeysOnly => {
-                context.store(self.layer, self.shape, &qkv)?;
+                context.store(self.layer, (self.shape, &self.sizes), &qkv)?;
                 self.layer
             }
         };
@@ -155,7 +222,8 @@ impl Operator for Attention {
             return Ok(x);
         }
         let scoring = Scoring { scale: self.spec.scale as f32, sinks: self.sinks.as_deref() };
-        let mixed = context.attend(source, self.shape, self.spec.window, scoring, &qkv)?;
+        let mixed =
+            context.attend(source, (self.shape, &self.sizes), self.spec.window, scoring, &qkv)?;
         let Some(gate) = &self.gate else { return self.out.forward(cpu, None, &mixed, residual) };
         let both = Tensor::cat(&[gate.forward(cpu, normalize, &x, None)?, mixed], 1)?;
         self.out.forward(cpu, Some(RowOp::Gate(Activation::Sigmoid)), &both, residual)

@@ -138,11 +138,16 @@ impl<'a> Context<'a> {
     }
 
     /// Caches the keys and values of every row.
-    pub fn store(&mut self, layer: usize, shape: HeadShape, qkv: &Tensor) -> Result<()> {
+    pub fn store(
+        &mut self,
+        layer: usize,
+        (shape, sizes): (HeadShape, &[f32]),
+        qkv: &Tensor,
+    ) -> Result<()> {
         let (role, areas) = &self.layout.areas[layer];
         let places = if *role == Role::Window { &self.window_places } else { &self.places };
         with_values(qkv, |qkv| {
-            CachedHeads { shape, areas }.store(self.cpu, self.pages, places, qkv)
+            CachedHeads { shape, areas, sizes }.store(self.cpu, self.pages, places, qkv)
         })
     }
 
@@ -150,7 +155,7 @@ impl<'a> Context<'a> {
     pub fn attend(
         &mut self,
         layer: usize,
-        shape: HeadShape,
+        (shape, sizes): (HeadShape, &[f32]),
         window: Option<usize>,
         scoring: Scoring,
         qkv: &Tensor,
@@ -162,7 +167,7 @@ impl<'a> Context<'a> {
             self.plans.push((key, self.plan(*role, key)));
             self.plans.len() - 1
         });
-        let (heads, plan) = (CachedHeads { shape, areas }, &self.plans[index].1);
+        let (heads, plan) = (CachedHeads { shape, areas, sizes }, &self.plans[index].1);
         map_rows(qkv, |qkv| heads.attend(self.cpu, self.pages, plan, qkv, scoring))
     }
 

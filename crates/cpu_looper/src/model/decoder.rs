@@ -7,7 +7,7 @@ use cpu_kernels::{Arena, Cpu, Pages};
 
 use super::block::Block;
 use super::context::Context;
-use super::head::EmbeddingsAndHead;
+use super::head::{EmbeddingsAndHead, LogitRows};
 use super::layer_inputs::LayerInputs;
 use super::layout::{CacheSpec, Layout};
 use super::loader::Loader;
@@ -30,7 +30,7 @@ pub(crate) struct Decoder {
     last_keeper: usize,
     layer_inputs: Option<LayerInputs>,
     /// Only the leading rank has these.
-    ends: Option<EmbeddingsAndHead>,
+    ends: Option<Arc<EmbeddingsAndHead>>,
 }
 
 struct Layer {
@@ -78,9 +78,10 @@ impl Decoder {
         max_seq_len: usize,
         ranks: &Ranks,
     ) -> Result<Self> {
-        let (spec, quantization) = (&checkpoint.spec, options.quantization);
-        let arena = Arena::default();
-        let mut loader = Loader { cpu, checkpoint, quantization, max_seq_len, ranks, arena };
+        let (spec, arena) = (&checkpoint.spec, Arena::default());
+        let Options { quantization, kv_cache_bits, .. } = *options;
+        let mut loader =
+            Loader { cpu, checkpoint, quantization, kv_cache_bits, max_seq_len, ranks, arena };
         let layer_inputs =
             spec.layer_inputs.map(|spec| LayerInputs::load(&mut loader, spec)).transpose()?;
         let (mut layers, mut cache_specs) = (Vec::new(), Vec::new());
@@ -106,7 +107,7 @@ impl Decoder {
                 .rposition(|cache_spec| !cache_spec.areas.is_empty())
                 .unwrap_or(0),
             layer_inputs,
-            ends,
+            ends: ends.map(Arc::new),
         })
     }
 
@@ -179,7 +180,7 @@ impl Model {
     }
 
     /// Logits, or a reward model's scores, for rows that `forward` returned.
-    pub fn logits(&self, hidden: &Tensor) -> Result<Tensor> {
+    pub fn logits(&self, hidden: &Tensor) -> Result<LogitRows> {
         self.decoder.ends.as_ref().expect("the leading rank").logits(&self.cpu, hidden)
     }
 }

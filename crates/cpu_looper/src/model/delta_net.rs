@@ -39,7 +39,7 @@ pub(super) fn load(
 
     let mut decay_rates = checkpoint.vector(&at(names.decay_rates), heads)?;
     if !checkpoint.is_converted {
-        decay_rates.iter_mut().for_each(|rate| *rate = -rate.exp());
+        decay_rates.iter_mut().for_each(|rate| *rate = -libm::expf(*rate));
     }
     let rule = DeltaRule {
         shape,

@@ -1,17 +1,22 @@
 //! What comes before the layers and after them. The two are often one matrix.
 
+use std::sync::Arc;
+
 use candle_core::Tensor;
-use cpu_kernels::{Activation, Cpu, Matrix, Norm, Product};
+use cpu_kernels::{Activation, Cpu, Matrix, Norm, RowOp};
 
 use super::context::Context;
 use super::loader::Loader;
-use super::ops::{Linear, look_up, map_each, map_rows, normalize};
+use super::ops::{Linear, look_up, look_up_with, map_each, normalize, with_values};
+use super::screen::Screened;
 use crate::Result;
 use crate::api::require;
 use crate::checkpoint::{Checkpoint, HeadKind, Positions, Sensitivity};
+use crate::sampling::Logits;
 
 pub(super) struct EmbeddingsAndHead {
-    embeddings: Matrix,
+    /// Unless they are the head's weights.
+    embeddings: Option<Matrix>,
     embedding_scale: Option<f64>,
     positions: Option<Matrix>,
     norm: Norm,
@@ -20,8 +25,8 @@ pub(super) struct EmbeddingsAndHead {
 }
 
 enum Head {
-    Tied,
     Vocabulary(Linear),
+    Screened(Screened),
     /// A reward model's layers, with a ReLU between each two.
     Reward(Vec<Linear>),
 }
@@ -36,13 +41,21 @@ impl EmbeddingsAndHead {
             spec.tied && !checkpoint.has(names.embeddings) && checkpoint.has(names.lm_head);
         let embeddings =
             table(if only_head { names.lm_head } else { names.embeddings }, spec.vocab_size)?;
-        let head = match spec.head {
-            HeadKind::Vocabulary if spec.tied && !checkpoint.has(names.lm_head) => Head::Tied,
-            HeadKind::Vocabulary => match table(names.lm_head, spec.vocab_size)? {
-                copy if copy.tensor.bytes() == embeddings.tensor.bytes() => Head::Tied,
-                own => Head::Vocabulary(loader.linear(&[own.with(Sensitivity::High)])?),
-            },
-            _ => Head::Reward(reward_layers(loader)?),
+        let outputs = match spec.head {
+            HeadKind::Vocabulary if spec.tied && !checkpoint.has(names.lm_head) => {
+                Some(embeddings.clone())
+            }
+            HeadKind::Vocabulary => Some(table(names.lm_head, spec.vocab_size)?),
+            _ => None,
+        };
+        let is_tied =
+            outputs.as_ref().is_some_and(|own| own.tensor.bytes() == embeddings.tensor.bytes());
+        let head = match outputs {
+            Some(own) if Screened::suits(loader, &own) => {
+                Head::Screened(Screened::load(loader, own)?)
+            }
+            Some(own) => Head::Vocabulary(loader.linear(&[own.with(Sensitivity::High)])?),
+            None => Head::Reward(reward_layers(loader)?),
         };
         let mut positions = None;
         if spec.family.positions == Positions::Learned {
@@ -55,7 +68,9 @@ impl EmbeddingsAndHead {
         // See `residual_norm`.
         let embedding_scale = spec.embedding_scale.unwrap_or(1.0) / spec.residual_scale;
         Ok(Self {
-            embeddings: loader.matrix(&[embeddings.with(Sensitivity::High)])?,
+            embeddings: (!is_tied)
+                .then(|| loader.matrix(&[embeddings.with(Sensitivity::High)]))
+                .transpose()?,
             embedding_scale: (embedding_scale != 1.0).then_some(embedding_scale),
             positions,
             norm,
@@ -75,7 +90,13 @@ impl EmbeddingsAndHead {
     }
 
     pub fn embed(&self, context: &Context) -> Result<Tensor> {
-        let mut x = look_up(context.cpu, &self.embeddings, &context.tokens)?;
+        let read_row = |token, out: &mut [f32]| match (&self.embeddings, &self.head) {
+            (Some(own), _) => own.read_row(token, out),
+            (None, Head::Vocabulary(head)) => head.matrices[0].read_row(token, out),
+            (None, Head::Screened(head)) => head.exact.read_row(token, out),
+            (None, Head::Reward(_)) => unreachable!("a reward head is never tied"),
+        };
+        let mut x = look_up_with(context.cpu, self.norm.weight.len(), &context.tokens, read_row)?;
         if let Some(scale) = self.embedding_scale {
             x = (x * scale)?;
         }
@@ -86,18 +107,53 @@ impl EmbeddingsAndHead {
         Ok(x)
     }
 
-    pub fn logits(&self, cpu: &Cpu, hidden: &Tensor) -> Result<Tensor> {
+    pub fn logits(self: &Arc<Self>, cpu: &Arc<Cpu>, hidden: &Tensor) -> Result<LogitRows> {
         let x = normalize(cpu, &self.norm, hidden)?;
         let apply = |linear: &Linear, x: &Tensor| linear.forward(cpu, None, x, None);
-        let logits = match &self.head {
-            Head::Tied => map_rows(&x, |x| Product::of(&self.embeddings).compute(&cpu.pool, x)),
+        let values = match &self.head {
             Head::Vocabulary(linear) => apply(linear, &x),
+            Head::Screened(head) => head.forward(cpu, &x),
             Head::Reward(layers) => {
                 let first = apply(&layers[0], &x)?;
                 layers[1..].iter().try_fold(first, |x, layer| apply(layer, &x.relu()?))
             }
         }?;
-        self.cap.map_or(Ok(logits.clone()), |cap| map_each(cpu, cap, &logits))
+        let values = self.cap.map_or(Ok(values.clone()), |cap| map_each(cpu, cap, &values))?;
+        Ok(LogitRows { cpu: cpu.clone(), ends: self.clone(), inputs: x, values })
+    }
+}
+
+/// The head's outputs for some rows.
+pub(crate) struct LogitRows {
+    cpu: Arc<Cpu>,
+    ends: Arc<EmbeddingsAndHead>,
+    inputs: Tensor,
+    values: Tensor,
+}
+
+impl LogitRows {
+    pub fn lend<R>(&self, read: impl FnOnce(&[Logits]) -> R) -> Result<R> {
+        let (cpu, cap, width) = (&self.cpu, self.ends.cap, self.inputs.dim(1)?);
+        let outputs = self.values.dim(1)?;
+        let Head::Screened(head) = &self.ends.head else {
+            return with_values(&self.values, |values| {
+                read(&values.chunks(outputs).map(Logits::exact).collect::<Vec<_>>())
+            });
+        };
+        let refiner = |input| {
+            move |tokens: &[u32]| {
+                let logits = head.exact.products(input, tokens);
+                let capped =
+                    |cap| RowOp::Activate(cap).apply(cpu.isa, &cpu.pool, &logits, logits.len());
+                cap.map(capped).unwrap_or(logits)
+            }
+        };
+        let inputs = self.inputs.flatten_all()?.to_vec1::<f32>()?;
+        let refiners: Vec<_> = inputs.chunks(width).map(refiner).collect();
+        with_values(&self.values, |values| {
+            let rows = values.chunks(outputs).zip(&refiners);
+            read(&rows.map(|(values, refine)| Logits::screened(values, refine)).collect::<Vec<_>>())
+        })
     }
 }
 

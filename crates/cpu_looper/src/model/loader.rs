@@ -13,6 +13,7 @@ pub(super) struct Loader<'a> {
     pub cpu: &'a Cpu,
     pub checkpoint: &'a Checkpoint,
     pub quantization: Quantization,
+    pub kv_cache_bits: Option<usize>,
     pub max_seq_len: usize,
     pub ranks: &'a Ranks,
     pub arena: Arena,
@@ -74,7 +75,7 @@ impl<'a> Loader<'a> {
     /// unscaled. Only norms read it, and to them its scale shows in nothing but their epsilon.
     pub fn residual_norm(&self, name: &str) -> Result<Norm> {
         let spec = &self.checkpoint.spec;
-        let epsilon = (spec.norm_epsilon / spec.residual_scale.powi(2)) as f32;
+        let epsilon = (spec.norm_epsilon / (spec.residual_scale * spec.residual_scale)) as f32;
         Ok(Norm { epsilon, ..self.norm(name, spec.hidden_size)? })
     }
 

@@ -20,10 +20,10 @@ mod ops;
 mod reference;
 mod rope;
 mod router;
+mod screen;
 mod short_conv;
 #[cfg(test)]
 mod tests;
 
 pub(crate) use decoder::{Decoder, Model};
 pub(crate) use layout::Layout;
-pub(crate) use ops::with_values;

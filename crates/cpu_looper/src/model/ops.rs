@@ -9,7 +9,7 @@ use crate::Result;
 use crate::api::fail;
 
 /// Lends a tensor's values, without a copy.
-pub(crate) fn with_values<R>(tensor: &Tensor, read: impl FnOnce(&[f32]) -> R) -> Result<R> {
+pub(super) fn with_values<R>(tensor: &Tensor, read: impl FnOnce(&[f32]) -> R) -> Result<R> {
     let (storage, layout) = tensor.storage_and_layout();
     match (&*storage, layout.contiguous_offsets()) {
         (Storage::Cpu(CpuStorage::F32(values)), Some((start, end))) => {
@@ -35,10 +35,18 @@ pub(super) fn map_each(cpu: &Cpu, activation: Activation, x: &Tensor) -> Result<
 
 /// The rows of `table` at `indices`.
 pub(super) fn look_up(cpu: &Cpu, table: &Matrix, indices: &[usize]) -> Result<Tensor> {
-    let mut rows = vec![0.0; indices.len() * table.inputs()];
-    cpu.pool
-        .for_each_chunk(&mut rows, table.inputs(), |row, out| table.read_row(indices[row], out));
-    Ok(Tensor::from_vec(rows, (indices.len(), table.inputs()), &Device::Cpu)?)
+    look_up_with(cpu, table.inputs(), indices, |index, out| table.read_row(index, out))
+}
+
+pub(super) fn look_up_with(
+    cpu: &Cpu,
+    width: usize,
+    indices: &[usize],
+    read_row: impl Fn(usize, &mut [f32]) + Sync,
+) -> Result<Tensor> {
+    let mut rows = vec![0.0; indices.len() * width];
+    cpu.pool.for_each_chunk(&mut rows, width, |row, out| read_row(indices[row], out));
+    Ok(Tensor::from_vec(rows, (indices.len(), width), &Device::Cpu)?)
 }
 
 /// One layer, or several on one input with their outputs side by side.

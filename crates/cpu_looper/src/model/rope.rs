@@ -15,7 +15,7 @@ impl Rope {
     /// sequence's own length, cached keys would go stale as the sequence grew.
     pub fn new(spec: &RopeSpec, max_seq_len: usize) -> Self {
         let frequency = |pair: usize| {
-            let plain = spec.base.powf(-(pair as f64) / spec.pairs as f64);
+            let plain = libm::pow(spec.base, -(pair as f64) / spec.pairs as f64);
             // Moves from the plain frequency to the one slowed by `factor`, as `share` goes 0 to 1.
             let slowed =
                 |factor: f64, share: f64| plain + (plain / factor - plain) * share.clamp(0.0, 1.0);
@@ -30,7 +30,8 @@ impl Rope {
                 }
                 RopeScaling::Yarn { factor, original_len, fast_turns, slow_turns, truncate } => {
                     let pair_with = |turns: f64| {
-                        spec.pairs as f64 * (original_len / (turns * TAU)).log(spec.base)
+                        spec.pairs as f64 * libm::log(original_len / (turns * TAU))
+                            / libm::log(spec.base)
                     };
                     let (mut low, mut high) = (pair_with(fast_turns), pair_with(slow_turns));
                     if truncate {
@@ -57,8 +58,8 @@ impl Rope {
         for position in positions {
             // The product is rounded to f32, as it was when the model was trained.
             let angles = self.frequencies.iter().map(|frequency| position as f32 * frequency);
-            table.extend(angles.clone().map(|angle| angle.cos() * self.magnitude));
-            table.extend(angles.map(|angle| angle.sin() * self.magnitude));
+            table.extend(angles.clone().map(|angle| libm::cosf(angle) * self.magnitude));
+            table.extend(angles.map(|angle| libm::sinf(angle) * self.magnitude));
         }
         table
     }

@@ -58,15 +58,15 @@ impl Router {
             Routing::Softmax { normalized } => {
                 rank(scores.iter().copied(), best);
                 let peak = best[0].1;
-                best.iter_mut().for_each(|(_, score)| *score = (*score - peak).exp());
+                best.iter_mut().for_each(|(_, score)| *score = libm::expf(*score - peak));
                 if normalized {
                     sum(best)
                 } else {
-                    scores.iter().map(|score| (score - peak).exp()).sum()
+                    scores.iter().map(|score| libm::expf(score - peak)).sum()
                 }
             }
             Routing::Sigmoid { normalized, scale, .. } => {
-                let sigmoid = |expert: usize| (1.0 + (-scores[expert]).exp()).recip();
+                let sigmoid = |expert: usize| (1.0 + libm::expf(-scores[expert])).recip();
                 rank((0..scores.len()).map(|expert| sigmoid(expert) + self.steering[expert]), best);
                 best.iter_mut().for_each(|(expert, weight)| *weight = sigmoid(*expert));
                 (if normalized { sum(best) + 1e-6 } else { 1.0 }) / scale

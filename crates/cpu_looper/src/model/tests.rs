@@ -55,7 +55,9 @@ fn logits(
         scheduler.commit(&batch);
         end = batch.chunks[0].end();
         if first < end {
-            all.extend(model.logits(&hidden)?.flatten_all()?.to_vec1::<f32>()?);
+            model
+                .logits(&hidden)?
+                .lend(|rows| all.extend(rows.iter().flat_map(|row| row.values)))?;
         }
     }
     Ok(all)

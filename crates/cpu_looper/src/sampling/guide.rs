@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use llguidance::toktrie::{TokEnv, TokRxInfo, TokTrie, TokenizerEnv};
+use llguidance::toktrie::{SimpleVob, TokEnv, TokRxInfo, TokTrie, TokenizerEnv};
 use llguidance::{Matcher, ParserFactory};
 
 use super::grammar::{Grammar, failure};
@@ -151,22 +151,21 @@ impl Guide {
         Self { matcher: self.matcher.deep_clone(), scout: None, slow_masks: 0 }
     }
 
-    /// Bars what the grammar does not allow next, and `endings` unless the output is valid already.
-    pub(super) fn restrict(&mut self, logits: &mut [f32], endings: &[u32]) -> Result<(), String> {
+    /// Which of `vocab_size` tokens the grammar allows next. `endings` only if the output is valid already.
+    pub(super) fn allowed(
+        &mut self,
+        vocab_size: usize,
+        endings: &[u32],
+    ) -> Result<SimpleVob, String> {
         let start = Instant::now();
         let mut allowed = self.matcher.compute_mask_or_eos().map_err(failure)?;
         self.slow_masks = if start.elapsed() > SLOW_MASK { self.slow_masks + 1 } else { 0 };
         if self.slow_masks > MAX_SLOW_MASKS {
             return Err(failure("the grammar is too slow to follow; it is probably ambiguous"));
         }
-        let may_end = allowed.is_allowed(logits.len() as u32);
+        let may_end = allowed.is_allowed(vocab_size as u32);
         endings.iter().for_each(|&token| allowed.set(token as usize, may_end));
-        for (token, logit) in (0..).zip(logits) {
-            if !allowed.is_allowed(token) {
-                *logit = f32::NEG_INFINITY;
-            }
-        }
-        Ok(())
+        Ok(allowed)
     }
 
     pub(super) fn accept(&mut self, token: u32) -> Result<(), String> {

@@ -3,6 +3,7 @@
 mod choose;
 mod grammar;
 mod guide;
+mod logits;
 mod params;
 mod sampler;
 mod scores;
@@ -10,6 +11,7 @@ mod scout;
 
 pub use grammar::{Grammar, compact_json_schema, lark_literal};
 pub(crate) use guide::{Guide, GuideCompiler};
+pub(crate) use logits::{Logits, SCREENED, best_tokens};
 pub use params::SamplingParams;
 pub(crate) use params::check_ids;
 pub(crate) use sampler::Sampler;

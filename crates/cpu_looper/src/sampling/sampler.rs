@@ -1,6 +1,5 @@
 //! One sample's sampling state: its random stream, its history and its grammar.
 
-use std::borrow::Cow;
 use std::collections::HashMap;
 
 use cpu_kernels::Isa;
@@ -8,7 +7,7 @@ use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
 use super::choose::choose;
-use super::{Guide, SamplingParams};
+use super::{Guide, Logits, SamplingParams};
 
 pub(crate) struct Sampler {
     random: ChaCha8Rng,
@@ -39,25 +38,31 @@ impl Sampler {
         &mut self,
         isa: Isa,
         params: &SamplingParams,
-        (logits, position): (&[f32], usize),
+        (logits, position): (Logits, usize),
         (endings, may_end): (&[u32], bool),
     ) -> Result<u32, String> {
-        let mut logits = Cow::Borrowed(logits);
-        for (&token, &count) in self.seen.iter().flatten() {
-            let logit = &mut logits.to_mut()[token as usize];
-            *logit = penalize(*logit, count, params);
-        }
-        for &(token, bias) in &params.logit_bias {
-            logits.to_mut()[token as usize] += bias as f32;
-        }
-        if let Some(guide) = &mut self.guide {
-            guide.restrict(logits.to_mut(), endings)?;
-        }
-        if !may_end {
-            endings.iter().for_each(|&token| logits.to_mut()[token as usize] = f32::NEG_INFINITY);
-        }
-
-        choose(isa, &logits, params, self.uniform(position))
+        let allowed = self.guide.as_mut().map(|guide| guide.allowed(logits.values.len(), endings));
+        let (allowed, uniform) = (allowed.transpose()?, self.uniform(position));
+        let (seen, barred) = (self.seen.as_ref(), if may_end { &[] } else { endings });
+        let adjust = |logits: &mut [f32]| {
+            for (&token, &count) in seen.into_iter().flatten() {
+                logits[token as usize] = penalize(logits[token as usize], count, params);
+            }
+            for &(token, bias) in &params.logit_bias {
+                logits[token as usize] += bias as f32;
+            }
+            barred.iter().for_each(|&token| logits[token as usize] = f32::NEG_INFINITY);
+            if let Some(allowed) = &allowed {
+                let others = (0..).zip(logits).filter(|(token, _)| !allowed.is_allowed(*token));
+                others.for_each(|(_, logit)| *logit = f32::NEG_INFINITY);
+            }
+        };
+        let is_plain = seen.is_none()
+            && allowed.is_none()
+            && barred.is_empty()
+            && params.logit_bias.is_empty();
+        let adjusted = (!is_plain).then(|| logits.adjusted(adjust));
+        choose(isa, adjusted.as_deref().unwrap_or(logits.values), params, uniform)
             .ok_or("logit_bias, min_tokens and guided_decoding leave no token to choose".into())
     }
 

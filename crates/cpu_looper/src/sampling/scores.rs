@@ -2,6 +2,7 @@
 
 use cpu_kernels::{Isa, log_sum_exp};
 
+use super::Logits;
 use crate::{Error, Result, TokenScore};
 
 pub(crate) fn not_finite() -> Error {
@@ -10,13 +11,13 @@ pub(crate) fn not_finite() -> Error {
 
 /// One row of logits, read as a distribution.
 pub(crate) struct Distribution<'a> {
-    logits: &'a [f32],
+    logits: Logits<'a>,
     normaliser: f32,
 }
 
 impl<'a> Distribution<'a> {
-    pub fn new(isa: Isa, logits: &'a [f32]) -> Result<Self> {
-        let normaliser = log_sum_exp(isa, logits);
+    pub fn new(isa: Isa, logits: Logits<'a>) -> Result<Self> {
+        let normaliser = log_sum_exp(isa, logits.values);
         if !normaliser.is_finite() {
             return Err(not_finite());
         }
@@ -24,23 +25,24 @@ impl<'a> Distribution<'a> {
     }
 
     pub fn logprob(&self, token: u32) -> f32 {
-        self.logits[token as usize] - self.normaliser
+        self.logits.of(&[token])[0] - self.normaliser
     }
 
     pub fn likeliest(&self) -> u32 {
-        largest(self.logits, 1)[0].0
+        largest(self.logits.values, 1)[0].0
     }
 
-    /// The best `count` tokens, then `chosen` if it is not among them.
+    /// The best `count` tokens, then `chosen` if it is not among them. Far down, a rank goes by estimates.
     pub fn scores(&self, chosen: u32, count: usize) -> Vec<TokenScore> {
         let score = |token, rank| TokenScore { token, logprob: self.logprob(token), rank };
-        let best = largest(self.logits, count).into_iter().zip(1..);
-        let mut scores: Vec<_> = best.map(|((token, _), rank)| score(token, rank)).collect();
+        let best = self.logits.best(count).into_iter().zip(1..);
+        let mut scores: Vec<_> = best.map(|(token, rank)| score(token, rank)).collect();
         if scores.iter().all(|score| score.token != chosen) {
-            let (before, rest) = self.logits.split_at(chosen as usize);
-            let ahead = before.iter().filter(|&&logit| logit >= rest[0]).count()
-                + rest.iter().filter(|&&logit| logit > rest[0]).count();
-            scores.push(score(chosen, ahead + 1));
+            let (before, rest) = self.logits.values.split_at(chosen as usize);
+            let own = self.logits.of(&[chosen])[0];
+            let ahead = before.iter().filter(|&&logit| logit >= own).count()
+                + rest[1..].iter().filter(|&&logit| logit > own).count();
+            scores.push(score(chosen, ahead.max(count) + 1));
         }
         scores
     }
@@ -82,7 +84,7 @@ mod tests {
         let logits: Vec<f32> = (0..500).map(|_| rng.random_range(0..40) as f32).collect();
         let mut sorted: Vec<u32> = (0..500).collect();
         sorted.sort_by(|&a, &b| logits[b as usize].total_cmp(&logits[a as usize]));
-        let distribution = Distribution::new(Isa::available()[0], &logits).unwrap();
+        let distribution = Distribution::new(Isa::available()[0], Logits::exact(&logits)).unwrap();
         for count in [0, 1, 7, 100, 500, 501] {
             let scores = distribution.scores(sorted[300], count);
             assert_eq!(scores.len(), if count > 300 { 500 } else { count + 1 });

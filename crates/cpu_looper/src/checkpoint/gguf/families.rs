@@ -194,7 +194,7 @@ fn add_gemma4(file: &Settings, config: &mut Value) -> Result<()> {
 fn add_granite(file: &Settings, config: &mut Value) -> Result<()> {
     let head_dim = config["head_dim"].as_f64().unwrap_or(1.0);
     for (name, setting, default) in [
-        ("attention.scale", "attention_multiplier", head_dim.max(1.0).powf(-0.5)),
+        ("attention.scale", "attention_multiplier", head_dim.max(1.0).sqrt().recip()),
         ("embedding_scale", "embedding_multiplier", 1.0),
         ("residual_scale", "residual_multiplier", 1.0),
         ("logit_scale", "logits_scaling", 1.0),

@@ -10,8 +10,8 @@ use super::chain::MAX_GUESSES;
 use super::cost::StepCost;
 use crate::Result;
 use crate::api::SampleId;
-use crate::model::{Model, with_values};
-use crate::sampling::Distribution;
+use crate::model::Model;
+use crate::sampling::{Distribution, Logits};
 use crate::scheduler::{Batch, Limits, Scheduler};
 
 /// A sample, and the guesses that it has so far.
@@ -120,11 +120,11 @@ impl DraftModel {
         if answered.is_empty() {
             return Ok(Vec::new());
         }
-        let answers = with_values(&self.model.logits(&hidden)?, |logits| {
-            let rows = logits.chunks(logits.len() / answered.len());
-            let best = |(id, logits): (SampleId, &[f32])| {
+        let answers = self.model.logits(&hidden)?.lend(|rows| {
+            let best = |(id, logits): (SampleId, &Logits)| {
                 // Logits that are not finite are only a failed guess.
-                let distribution = Distribution::new(self.isa, &logits[..self.vocab_size]).ok()?;
+                let shared = Logits::exact(&logits.values[..self.vocab_size]);
+                let distribution = Distribution::new(self.isa, shared).ok()?;
                 let token = distribution.likeliest();
                 Some((id, token, distribution.logprob(token).exp()))
             };

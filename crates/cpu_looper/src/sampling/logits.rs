@@ -1,0 +1,68 @@
+//! One position's logits, of which all but the best may be estimates.
+
+use std::borrow::Cow;
+
+use super::scores::largest;
+
+/// How many of a screened head's best logits are exact.
+pub(crate) const SCREENED: usize = 256;
+
+/// Gives the exact logits of some tokens, of which there is at least one.
+type Refine<'a> = dyn Fn(&[u32]) -> Vec<f32> + Sync + 'a;
+
+/// Estimates serve only in the tail of a distribution. A logit that is reported is exact, and so are
+/// the best of those that a request's settings leave.
+#[derive(Clone, Copy)]
+pub(crate) struct Logits<'a> {
+    pub values: &'a [f32],
+    refine: Option<&'a Refine<'a>>,
+}
+
+impl<'a> Logits<'a> {
+    pub fn exact(values: &'a [f32]) -> Self {
+        Self { values, refine: None }
+    }
+
+    pub fn screened(values: &'a [f32], refine: &'a Refine<'a>) -> Self {
+        Self { values, refine: Some(refine) }
+    }
+
+    /// Those of `tokens`, exactly.
+    pub fn of(self, tokens: &[u32]) -> Vec<f32> {
+        match self.refine.filter(|_| !tokens.is_empty()) {
+            Some(refine) => refine(tokens),
+            None => tokens.iter().map(|&token| self.values[token as usize]).collect(),
+        }
+    }
+
+    /// All of them, exactly.
+    pub fn all(self) -> Cow<'a, [f32]> {
+        let every_token = || (0..self.values.len() as u32).collect::<Vec<_>>();
+        self.refine.map_or(self.values.into(), |refine| refine(&every_token()).into())
+    }
+
+    /// The `count` tokens with the highest logits, highest first.
+    pub fn best(self, count: usize) -> Vec<u32> {
+        // Twice as many, since estimates put them out of order.
+        let wanted = if self.refine.is_some() { 2 * count } else { count };
+        let tokens: Vec<u32> = largest(self.values, wanted).iter().map(|best| best.0).collect();
+        largest(&self.of(&tokens), count).iter().map(|&(at, _)| tokens[at as usize]).collect()
+    }
+
+    /// The logits after `adjust`, which may change any of them.
+    pub fn adjusted(self, adjust: impl Fn(&mut [f32])) -> Vec<f32> {
+        let mut adjusted = self.values.to_vec();
+        adjust(&mut adjusted);
+        if self.refine.is_some() {
+            let best = best_tokens(&adjusted);
+            adjusted.copy_from_slice(self.values);
+            best.iter().zip(self.of(&best)).for_each(|(&at, exact)| adjusted[at as usize] = exact);
+            adjust(&mut adjusted);
+        }
+        adjusted
+    }
+}
+
+pub(crate) fn best_tokens(logits: &[f32]) -> Vec<u32> {
+    largest(logits, SCREENED).into_iter().map(|(token, _)| token).collect()
+}
