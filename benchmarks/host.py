@@ -46,7 +46,9 @@ class Host:
     def describe(self) -> dict[str, object]:
         return self._runner.describe()
 
-    def save_reference(self, model: str, text_file: str, count: int, length: int, file: str) -> None:
+    def save_reference(
+        self, model: str, text_file: str, count: int, length: int, file: str
+    ) -> None:
         passages = divergence.read_passages(model, Path(text_file), count, length)
         divergence.save_reference(self._runner.logits, passages, Path(file))
 

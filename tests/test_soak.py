@@ -107,7 +107,7 @@ def test_every_request_ends_once_and_nothing_is_left_behind(
 ):
     model = FAMILIES / family if family else model_dir
     info = (load(model) if family else llm).model_info
-    room = POOL_PAGES * info.kv_page_bytes + 3 * info.state_bytes
+    room = POOL_PAGES * info.kv_page_bytes + 4 * info.state_bytes
     endings, deliver = Counter(), router._deliver
 
     def count_and_deliver(steps, mailboxes):
@@ -120,7 +120,8 @@ def test_every_request_ends_once_and_nothing_is_left_behind(
     with LLM(model, kv_cache_bytes=room) as crowded:
         traffic = Traffic(crowded)
         # Whether the short requests collide depends on timing. These samples outgrow the pool.
-        growing = SamplingParams(max_tokens=100, ignore_eos=True, seed=0, n=POOL_PAGES)
+        length = 200 if info.state_bytes else 100
+        growing = SamplingParams(max_tokens=length, ignore_eos=True, seed=0, n=POOL_PAGES)
         traffic.start([280], growing).result()
         traffic.run(range(REQUESTS // 4))
         warm = process.memory_info().rss

@@ -152,7 +152,7 @@ def test_the_fastest_instruction_set_of_the_cpu_is_picked_and_reported(run):
 
 def test_the_portable_path_can_be_forced_and_agrees_with_the_fast_one(run):
     source = """
-        llm = LLM(MODEL)
+        llm = LLM(MODEL, quantization="none")
         params = SamplingParams(max_tokens=0, return_context_logits=True)
         print(llm.stats().isa, *llm.generate(list(range(70)), params).context_logits[-1])
     """
@@ -160,7 +160,7 @@ def test_the_portable_path_can_be_forced_and_agrees_with_the_fast_one(run):
     _, *fast = run(source).stdout.split()
 
     assert isa == "portable"
-    assert list(map(float, portable)) == pytest.approx(list(map(float, fast)), abs=0.01)
+    assert list(map(float, portable)) == pytest.approx(list(map(float, fast)), abs=1e-4)
 
 
 def test_an_unknown_instruction_set_is_named(run):

@@ -1,7 +1,5 @@
 """What rounding may cost: balanced channels, the 8-bit cache and the screened head."""
 
-from pathlib import Path
-
 import numpy as np
 import pytest
 from scaffold_cpu import GuidedDecodingParams, RequestError, SamplingParams
@@ -9,7 +7,6 @@ from support.checkpoints import random_weights, tiny_config
 from support.reference_llama import log_softmax
 from support.sampling import random_prompt
 
-FAMILIES = Path(__file__).parents[1] / "goldens/families"
 CONFIG = tiny_config(num_attention_heads=2, num_key_value_heads=2, head_dim=64)
 ROWS, COLUMNS = np.s_[[3, 35]], np.s_[:, [3, 35]]
 # What grows, and what shrinks to make up for it. RoPE pairs channel 3 with 35.
@@ -59,10 +56,20 @@ def test_the_cache_has_eight_bits_by_default_and_takes_half_the_room(checkpoint,
     assert bytes_of_a_vector(quantization="none", kv_cache_bits=8) == 64 + 4
 
 
-@pytest.mark.parametrize("family", ["qwen2", "gpt2"])
-def test_keys_with_a_bias_keep_sixteen_bits_by_default(load, family):
-    sizes = [load(FAMILIES / family, kv_cache_bits=bits).model_info for bits in (8, None, 16)]
-    assert sizes[0].kv_page_bytes < sizes[1].kv_page_bytes < sizes[2].kv_page_bytes
+@pytest.mark.parametrize(
+    ("family", "quantization", "key_and_value"),
+    [("qwen2", "q4", 3), ("granite", "q8", 3), ("granite", "q4", 2), ("smollm3", "auto", 4)],
+)
+def test_some_families_keep_more_bits_by_default(
+    checkpoint, load, family, quantization, key_and_value
+):
+    weights = random_weights(CONFIG)
+    if family == "qwen2":
+        biased = [name for name in weights if name[:-7].endswith(("q_proj", "k_proj", "v_proj"))]
+        weights |= {name.replace("weight", "bias"): np.ones(128) for name in biased}
+    config = {**CONFIG, "model_type": family, "architectures": ["AnyForCausalLM"]}
+    info = load(checkpoint(config=config, weights=weights), quantization=quantization).model_info
+    assert info.kv_page_bytes == info.kv_page_tokens * 2 * 2 * (64 * key_and_value + 8)
 
 
 @pytest.mark.parametrize("bits", [0, 4, 32, "8", True])
@@ -96,7 +103,7 @@ def test_tokens_outside_the_screened_set_get_exact_logits(load, model_dir, quant
         assert token == close[0]
         assert scores[token].logprob == pytest.approx(exact[token] + errors[0], abs=1e-4)
         given = llm.generate([*prompt, token], SamplingParams(max_tokens=1, prompt_logprobs=0))
-        assert given.prompt_logprobs[-1][token].logprob == scores[token].logprob
+        assert given.outputs[0].prompt_logprobs[-1][token].logprob == scores[token].logprob
 
     texts = {token: llm.tokenizer.decode([token]) for token in ranked[5000:9000]}
     words = [text for text in texts.values() if text.isascii() and text.isalpha()][:40]

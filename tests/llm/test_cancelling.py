@@ -141,6 +141,8 @@ def test_a_reader_with_a_backlog_lets_other_coroutines_run(tiny_llm):
 @pytest.mark.parametrize("quantization", ["none", "q8"])
 def test_nan_logits_fail_only_their_own_request(load, checkpoint, quantization):
     poisoned, weights = 300, random_weights()
+    # Zeros, like NaN, have no part in how the other rows are rounded.
+    weights["model.embed_tokens.weight"][poisoned] = 0
     healthy = load(checkpoint(weights=weights), quantization=quantization)
     weights["model.embed_tokens.weight"][poisoned] = np.nan
     llm = load(checkpoint(weights=weights), quantization=quantization)

@@ -58,7 +58,7 @@ def test_calls_errors_and_reports_open(records):
     assert records["comparison"].to_dict()["pairs"][0]["p_value"] == 1
 
 
-def test_half_finished_results_resume_and_lose_nothing(tmp_path, model_id, capsys):
+def test_half_finished_results_resume_and_lose_nothing(tmp_path, model_id, capsys, caplog):
     path = Path(shutil.copy(STORED / "results-v2.jsonl", tmp_path))
     before = path.read_text().splitlines()
     command = ["eval", str(STORED.with_name("problems.jsonl")), "--model", model_id, *RUN]
@@ -66,11 +66,13 @@ def test_half_finished_results_resume_and_lose_nothing(tmp_path, model_id, capsy
     assert main([*command, "--output", str(path)]) == 0
 
     assert "resuming: 4 done, 2 to go" in capsys.readouterr().err
+    assert "begun on another engine (arithmetic was '1'" in caplog.text
     header, *after = path.read_text().splitlines()
     assert after[:4] == before[1:]
     # The header gains what that release did not record.
     old, new = json.loads(before[0]), json.loads(header)
-    assert old.pop("engine").items() < new["engine"].items() and old.items() < new.items()
+    assert old.pop("engine").items() < new["engine"].items()
+    assert new["settings"].pop("kv_cache_bits") is None and old.items() < new.items()
     assert [len(result.samples) for result in read_run(path).results] == [3] * 6
     assert main(["eval", "--json", "--compare", str(path), str(STORED / "results-v2.jsonl")]) == 0
     (pair,) = json.loads(capsys.readouterr().out)["pairs"]

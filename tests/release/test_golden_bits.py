@@ -9,7 +9,6 @@ from scaffold_cpu.engine.identity import ARITHMETIC_VERSION
 from support.waiting import run_python
 
 
-
 @pytest.mark.parametrize("isa", sorted(file.stem for file in FOLDER.glob("*.json")))
 def test_tokens_and_logprobs_are_the_recorded_ones(isa):
     program = f"""

@@ -33,8 +33,10 @@ def resumed(
     """The `wanted` run with its file's results, graded anew, or a refusal. No model is loaded."""
     _check_same_run(path, stored, wanted, problems)
     # Only 0.1 recorded its build, and a file goes on with the kind of digest that it began with.
-    engine = experiment.setup.identity(by_sha256="build" in stored.engine)
-    _check_same_engine(path, stored.engine, engine)
+    is_from_a_build = "build" in stored.engine
+    engine = experiment.setup.identity(by_sha256=is_from_a_build)
+    begun_on = ({"arithmetic": "1"} if is_from_a_build else {}) | stored.engine
+    _check_same_engine(path, begun_on, engine)
     grader, is_plain_vote = experiment.grader, stored.settings.get("strategy") == "vote"
     results = []
     for result in stored.results:
@@ -50,7 +52,7 @@ def resumed(
         results.append(result if is_current else _regraded(result, problem, grader))
     if count := sum(a.correct != b.correct for a, b in zip(results, stored.results, strict=True)):
         _log.warning("%s: its results were graded anew, and %d verdicts changed", path, count)
-    return replace(wanted, results=results, engine=engine | stored.engine)
+    return replace(wanted, results=results, engine=engine | begun_on)
 
 
 def _regraded(old: Result, problem: Problem, grader: Grader) -> Result:

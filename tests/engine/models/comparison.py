@@ -12,6 +12,7 @@ EIGHT_BIT_ERROR = 0.07
 # In these a few positions make most of the error: deeper random layers amplify it, and rounding
 # may send a token to another expert. They are held to the bound at their median position.
 UNEVEN_ERRORS = ["smollm3", "qwen3_moe", "lfm2_moe", "qwen3_5", "qwen3_5_moe", "gpt_oss"]
+UNEVEN_ERRORS += ["gemma4_experts"]
 # These exceed the bounds on llama.cpp too, so they get a tenth more than its Q8_0 and Q4_0 have.
 LLAMA_CPP_ERRORS = {"qwen3_5": {"q8": 0.068}, "qwen3_5_moe": {"q8": 0.084, "q4": 0.73}}
 ERROR_BOUNDS = {"q8": EIGHT_BIT_ERROR, "q4": 0.6}

@@ -8,6 +8,9 @@ use super::tensor::{Encoding, StoredTensor};
 use crate::api::require;
 use crate::{Error, Quantization, Result};
 
+/// With fewer weights, the bounds on 8-bit codes would cost accuracy and save no time.
+const WORTH_BOUNDING: usize = 1 << 16;
+
 /// How much rounding a matrix can bear, from the most to the least.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Sensitivity {
@@ -163,6 +166,8 @@ pub(crate) fn pack(
     let shape = (rows.len(), columns.len());
     let packed = match packing {
         Packing::FromFloats(precision) => {
+            let is_full = precision == Precision::Q8 && shape.0 * shape.1 < WORTH_BOUNDING;
+            let precision = if is_full { Precision::FullQ8 } else { precision };
             Matrix::from_floats(cpu, arena, precision, shape, |output, out| {
                 let (slice, row) = rows[output];
                 out.copy_from_slice(&slice.stored_row(row)[columns.clone()]);
