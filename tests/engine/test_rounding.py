@@ -92,7 +92,7 @@ def test_tokens_outside_the_screened_set_get_exact_logits(load, model_dir, quant
     # Only the sum of the tail is estimated, which moves all logprobs alike.
     _, scores = first(logprobs=1000)
     errors = [score.logprob - exact[token] for token, score in scores.items()]
-    assert np.ptp(errors) < 1e-4 and abs(errors[0]) < 0.01
+    assert np.ptp(errors) < 1e-4 and abs(errors[0]) < 0.004
     by_rank = sorted(scores.values(), key=lambda score: score.rank)
     assert (np.diff([score.logprob for score in by_rank]) <= 0).all()
 
@@ -104,6 +104,12 @@ def test_tokens_outside_the_screened_set_get_exact_logits(load, model_dir, quant
         assert scores[token].logprob == pytest.approx(exact[token] + errors[0], abs=1e-4)
         given = llm.generate([*prompt, token], SamplingParams(max_tokens=1, prompt_logprobs=0))
         assert given.outputs[0].prompt_logprobs[-1][token].logprob == scores[token].logprob
+
+    # Nothing is likely after random tokens, so the tail is most of the sum.
+    noise = [200 + 997 * token % 40_000 for token in random_prompt(12)]
+    scored = llm.generate(noise, SamplingParams(max_tokens=1, prompt_logprobs=0)).outputs[0]
+    pairs = list(zip(noise[1:], scored.prompt_logprobs[1:], all_logprobs(llm, noise), strict=False))
+    assert max(abs(scores[token].logprob - row[token]) for token, scores, row in pairs) < 0.004
 
     texts = {token: llm.tokenizer.decode([token]) for token in ranked[5000:9000]}
     words = [text for text in texts.values() if text.isascii() and text.isalpha()][:40]

@@ -64,7 +64,7 @@ _ENGINE = {
     "max_num_tokens": _option(positive_int, "N", "most tokens computed in one step"),
     "max_seq_len": _option(positive_int, "N", "longest prompt plus output"),
     "kv_cache_bytes": _option(byte_size, "SIZE", "limit of the KV cache, such as 2G"),
-    "kv_cache_bits": _option(int, "BITS", "8 or 16 (default: 8 where that is accurate enough)"),
+    "kv_cache_bits": _option(int, "BITS", "8 or 16 (default: 8 in most families)"),
     "revision": _option(str, "REV", "branch, tag or commit of a Hub model"),
     "tokenizer": _option(str, "MODEL", "use this tokenizer instead of the model's"),
     "draft_model": _option(str, "MODEL", "a small model that guesses tokens, for speed"),

@@ -1,9 +1,10 @@
 //! How keys and values lie in a page.
 //!
-//! Each head has an area of `[keys, values]`, in 32-bit words. Both parts start with a scale for
-//! each token. Then keys are `[dimension][token]` and values, in bands of 32 dimensions, `[token][dimension]`, so that in both
-//! of attention's products a lane is an output. With integer entries, a word holds neighbouring
-//! dimensions of a key, or one dimension of neighbouring values.
+//! Each head has an area of `[keys, values]`, in 32-bit words. Each part has a type of entry, and
+//! starts with a scale for each token. Then keys are `[dimension][token]`, and values, in bands of
+//! 32 dimensions, `[token][dimension]`, so that in both of attention's products a lane is an output.
+//! With integer entries, a word holds neighbouring dimensions of a key, or one dimension of
+//! neighbouring values.
 //!
 //! Everything there is finite. Masking multiplies stale entries by zero, so a NaN left in a page
 //! by one request would otherwise reach the next.

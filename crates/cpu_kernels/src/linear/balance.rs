@@ -15,27 +15,30 @@ const ROWS_AT_ONCE: usize = 128;
 pub(super) struct Balance(Vec<f32>);
 
 impl Balance {
+    /// A column's size is its mean magnitude. The root mean square would follow the one huge weight that
+    /// a trained model has where its inputs are hugest, and make those larger still.
     pub fn of(
         pool: &Pool,
         (outputs, inputs): (usize, usize),
         read_row: impl Fn(usize, &mut [f32]) + Sync,
     ) -> Self {
         let parts = EvenSplit::new(outputs, ROWS_AT_ONCE);
-        let squares = pool.map(parts.parts, |part| {
-            let (mut row, mut squares) = (vec![0.0; inputs], vec![0.0; inputs]);
+        let sums = pool.map(parts.parts, |part| {
+            let (mut row, mut sums) = (vec![0.0; inputs], vec![0.0; inputs]);
             for output in parts.range(part) {
                 read_row(output, &mut row);
                 // Each row has scales of its own, so a large one must count no more than the rest.
                 let factor = inputs as f32 / sum_of_magnitudes(&row);
                 if factor.is_normal() {
-                    let weights = row.iter().map(|weight| weight * factor);
-                    squares.iter_mut().zip(weights).for_each(|(sum, w)| *sum += w * w);
+                    sums.iter_mut()
+                        .zip(&row)
+                        .for_each(|(sum, weight)| *sum += weight.abs() * factor);
                 }
             }
-            squares
+            sums
         });
-        let mean = |input| squares.iter().map(|part| part[input]).sum::<f32>() / outputs as f32;
-        let mut sizes: Vec<f32> = (0..inputs).map(|input| mean(input).sqrt()).collect();
+        let mean = |input| sums.iter().map(|part| part[input]).sum::<f32>() / outputs as f32;
+        let mut sizes: Vec<f32> = (0..inputs).map(mean).collect();
         to_divisors(&mut sizes);
         Self(sizes)
     }

@@ -40,7 +40,7 @@ pub(crate) trait Simd: Vectors {
     /// Whether products of bytes are quicker in [16-bit sums](crate::narrow).
     const NARROW_SUMS: bool = false;
 
-    /// Word number `step` of sixteen input bytes, in the form that the next two take. By default
+    /// Word number `step` of sixteen input bytes, in the form that `dot_bytes` takes. By default
     /// that is the word in every lane.
     ///
     /// # Safety

@@ -89,14 +89,12 @@ pub(super) enum OtherMixers {
     DeltaNet,
 }
 
-/// What 8-bit weights must be spared, for a real model to be about as accurate as llama.cpp's Q8_0.
+/// What of the cache keeps 16 bits, for `q8` on a real model to be about as accurate as llama.cpp's Q8_0.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Delicacy {
-    Ordinary,
-    /// Keys keep 16 bits.
+pub(crate) enum WideCache {
+    Nothing,
     Keys,
-    /// So do values, and the feed-forward's last matrix keeps the full range of its 8.
-    High,
+    All,
 }
 
 pub(crate) struct Family {
@@ -132,7 +130,7 @@ pub(crate) struct Family {
     /// Each query head is followed by a gate for its output.
     pub gated_attention: bool,
     pub sinks: bool,
-    pub delicacy: Delicacy,
+    pub wide_cache: WideCache,
     /// Whether the config may give a layer, or all global layers, heads of their own shape.
     pub(super) heads_by_layer: bool,
     /// Attention scores are not divided by the root of the head size.
@@ -174,7 +172,7 @@ const LLAMA: Family = Family {
     other_mixers: OtherMixers::None,
     gated_attention: false,
     sinks: false,
-    delicacy: Delicacy::Ordinary,
+    wide_cache: WideCache::Nothing,
     heads_by_layer: false,
     unscaled_scores: false,
     value_norms: false,
@@ -189,7 +187,7 @@ const GRANITE: Family = Family {
     model_type: "granite",
     gguf_name: Some("granite"),
     multipliers: true,
-    delicacy: Delicacy::Keys,
+    wide_cache: WideCache::Keys,
     ..LLAMA
 };
 
@@ -322,7 +320,7 @@ pub(crate) const FAMILIES: [&Family; 18] = [
     },
     &Family {
         model_type: "smollm3",
-        delicacy: Delicacy::High,
+        wide_cache: WideCache::All,
         gguf_name: Some("smollm3"),
         defaults: r#"{"max_position_embeddings": 32768, "num_key_value_heads": 4,
             "rope_theta": 2e6, "no_rope_layer_interval": 4, "tie_word_embeddings": true}"#,
@@ -342,6 +340,7 @@ pub(crate) const FAMILIES: [&Family; 18] = [
         positions: Positions::RopeIfNamed,
         feed_forwards: FeedForwards::SharedAndExperts,
         other_mixers: OtherMixers::Mamba,
+        wide_cache: WideCache::Nothing,
         ..GRANITE_MOE
     },
     &Family {

@@ -24,7 +24,7 @@ use std::path::Path;
 
 #[cfg(test)]
 pub(crate) use family::FAMILIES;
-pub(crate) use family::{Delicacy, NormKind, Positions};
+pub(crate) use family::{NormKind, Positions, WideCache};
 pub use folder::shard_files;
 pub use gguf::gguf_parts;
 pub(crate) use names::MlpNames;
@@ -114,7 +114,7 @@ impl Checkpoint {
             let of = |sensitivity| {
                 Packing::of(tensor.encoding, quantization, sensitivity).row_bytes(columns)
             };
-            // A screened head has a 4-bit copy.
+            // A head that is large enough to matter is screened, with a 4-bit copy.
             let is_head = tensor.name.contains(if self.spec.tied {
                 self.names.embeddings
             } else {

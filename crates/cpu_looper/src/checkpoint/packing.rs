@@ -64,8 +64,6 @@ pub(crate) struct Slice<'a> {
     pub columns: Range<usize>,
     pub transposed: bool,
     pub sensitivity: Sensitivity,
-    /// Whether at 8 bits it is [`Precision::FullQ8`].
-    pub full_range: bool,
     /// The size of a run of rows, such as a head, if the file alternates between its two halves.
     pub interleaved: Option<usize>,
 }
@@ -81,7 +79,6 @@ impl<'a> Slice<'a> {
             columns,
             transposed: false,
             sensitivity,
-            full_range: false,
             interleaved: None,
         }
     }
@@ -91,12 +88,7 @@ impl<'a> Slice<'a> {
     }
 
     pub fn packing(&self, quantization: Quantization) -> Packing {
-        match Packing::of(self.tensor.encoding, quantization, self.sensitivity) {
-            Packing::FromFloats(Precision::Q8) if self.full_range => {
-                Packing::FromFloats(Precision::FullQ8)
-            }
-            packing => packing,
-        }
+        Packing::of(self.tensor.encoding, quantization, self.sensitivity)
     }
 
     fn stored_rows(&self) -> impl Iterator<Item = usize> {

@@ -177,18 +177,16 @@ impl Engine {
     /// Adds to the prompt reports of the requests that asked for scores or logits.
     fn report_on_prompts(&mut self, rows: &[Row], logits: &[Logits]) {
         let (isa, samples) = (self.cpu.isa, &self.samples);
-        let scores = self.cpu.pool.map(rows.len(), |row| {
+        let reports = self.cpu.pool.map(rows.len(), |row| {
             let Row { id, position, .. } = rows[row];
-            samples.get(&id)?.score_prompt(isa, logits[row], position)
+            let Some(sample) = samples.get(&id) else { return (None, None) };
+            let all = sample.reports_logits_at(position).then(|| logits[row].all());
+            (sample.score_prompt(isa, logits[row], position), all)
         });
-        for ((&Row { id, position, .. }, logits), mut scores) in rows.iter().zip(logits).zip(scores)
-        {
+        for (&Row { id, position, .. }, (mut scores, logits)) in rows.iter().zip(reports) {
             let sample = self.samples.get_mut(&id).filter(|s| position < s.request.prompt.len());
-            let Some(Sample { report: Some(report), request, .. }) = sample else { continue };
-            if let Some(all) =
-                report.logits.as_mut().filter(|_| request.report_from <= Some(position))
-            {
-                let logits = logits.all();
+            let Some(Sample { report: Some(report), .. }) = sample else { continue };
+            if let Some((all, logits)) = report.logits.as_mut().zip(logits) {
                 all.extend_from_slice(&logits);
                 if !all_finite(&logits) {
                     scores = Some(Err(not_finite()));

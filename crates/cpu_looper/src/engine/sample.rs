@@ -110,6 +110,13 @@ impl Sample {
         position + 1 >= self.request.given_tokens()
     }
 
+    /// Whether the request wants all the logits of this position.
+    pub fn reports_logits_at(&self, position: usize) -> bool {
+        let Request { prompt, report_from, .. } = &*self.request;
+        self.report.as_ref().is_some_and(|report| report.logits.is_some())
+            && report_from.is_some_and(|first| (first..prompt.len()).contains(&position))
+    }
+
     /// The scores of the prompt token after `position`, if the request wants them.
     pub fn score_prompt(
         &self,
@@ -119,7 +126,10 @@ impl Sample {
     ) -> Option<Result<Vec<TokenScore>>> {
         let (count, token) =
             (self.request.params.prompt_logprobs?, self.request.prompt.get(position + 1)?);
-        Some(Distribution::new(isa, logits).map(|distribution| distribution.scores(*token, count)))
+        Some(
+            Distribution::new(isa, logits, true)
+                .map(|distribution| distribution.scores(*token, count)),
+        )
     }
 
     /// Takes a token from the logits of its last one, and one more for each right guess. `logits`
@@ -179,7 +189,7 @@ impl Sample {
         if self.sampler.is_complete() {
             return Ok(Some(Finish::End));
         }
-        let distribution = Distribution::new(isa, logits)?;
+        let distribution = Distribution::new(isa, logits, self.request.params.logprobs.is_some())?;
         let given = self.next_of_closing();
         let Request { params, prompt, endings, .. } = &*self.request;
         let (position, may_end) =

@@ -14,7 +14,7 @@ use super::layout::CacheSpec;
 use super::loader::Loader;
 use super::ops::{Linear, map_rows};
 use crate::checkpoint::{
-    AttentionSpec, Checkpoint, Delicacy, KvSource, MixerSpec, Sensitivity, Slice,
+    AttentionSpec, Checkpoint, KvSource, MixerSpec, Sensitivity, Slice, WideCache,
 };
 use crate::scheduler::Role;
 use crate::{Quantization, Result};
@@ -96,14 +96,14 @@ pub(super) fn load(
 fn entry_types(loader: &Loader, spec: AttentionSpec) -> (EntryType, EntryType) {
     use EntryType::{F32, I8, I16};
     // Beside coarser weights, the cache's error does not show.
-    let delicacy = match loader.quantization {
-        Quantization::Q4 | Quantization::Q5 => Delicacy::Ordinary,
-        _ => loader.checkpoint.spec.family.delicacy,
+    let wide_cache = match loader.quantization {
+        Quantization::Q4 | Quantization::Q5 => WideCache::Nothing,
+        _ => loader.checkpoint.spec.family.wide_cache,
     };
-    match (loader.kv_cache_bits, delicacy) {
+    match (loader.kv_cache_bits, wide_cache) {
         (None, _) if loader.quantization == Quantization::None => (F32, F32),
-        (Some(16), _) | (None, Delicacy::High) => (I16, I16),
-        (None, Delicacy::Keys) => (I16, I8),
+        (Some(16), _) | (None, WideCache::All) => (I16, I16),
+        (None, WideCache::Keys) => (I16, I8),
         // A bias can be hundreds of times as large as what tells one key from another.
         (None, _) if spec.qkv_bias => (I16, I8),
         _ => (I8, I8),

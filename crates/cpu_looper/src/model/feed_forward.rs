@@ -8,7 +8,7 @@ use super::context::Context;
 use super::loader::Loader;
 use super::ops::Linear;
 use crate::Result;
-use crate::checkpoint::{Delicacy, DenseSpec, MlpNames, ModelSpec, Sensitivity, Slice};
+use crate::checkpoint::{DenseSpec, MlpNames, ModelSpec, Sensitivity};
 
 /// Ranks split it between groups of quantised weights, never inside one.
 const SHARE_UNIT: usize = 64;
@@ -51,14 +51,13 @@ impl Dense {
         let up = loader.fused_or_separate(layer, names.gate_up, parts, spec.bias)?;
         let up: Vec<_> = up.into_iter().map(|slice| slice.with(sensitivity)).collect();
         let down = loader.narrowing(&checkpoint.in_layer(layer, names.down), share, spec.bias)?;
-        let full_range = checkpoint.spec.family.delicacy == Delicacy::High;
         Ok(Self {
             up: loader.linear(&up)?,
             activation: match spec.gated {
                 true => RowOp::Gate(spec.activation),
                 false => RowOp::Activate(spec.activation),
             },
-            down: loader.linear(&[Slice { full_range, ..down.with(sensitivity) }])?,
+            down: loader.linear(&[down.with(sensitivity)])?,
         })
     }
 }

@@ -36,11 +36,8 @@ impl Screened {
             let mut logits = Product::of(&self.rough).compute(&cpu.pool, x);
             cpu.pool.for_each_chunk(&mut logits, outputs, |row, logits| {
                 let best = best_tokens(logits);
-                for (&token, logit) in
-                    best.iter().zip(self.exact.products(&x[row * width..][..width], &best))
-                {
-                    logits[token as usize] = logit;
-                }
+                let exact = self.exact.products(&x[row * width..][..width], &best);
+                best.iter().zip(exact).for_each(|(&at, exact)| logits[at as usize] = exact);
             });
             logits
         })

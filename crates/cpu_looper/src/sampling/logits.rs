@@ -2,10 +2,15 @@
 
 use std::borrow::Cow;
 
+use cpu_kernels::{Isa, scaled_exp};
+
 use super::scores::largest;
 
 /// How many of a screened head's best logits are exact.
 pub(crate) const SCREENED: usize = 256;
+
+/// The most probability that stays estimated where logprobs are reported.
+const UNSETTLED: f32 = 0.002;
 
 /// Gives the exact logits of some tokens, of which there is at least one.
 type Refine<'a> = dyn Fn(&[u32]) -> Vec<f32> + Sync + 'a;
@@ -39,6 +44,25 @@ impl<'a> Logits<'a> {
     pub fn all(self) -> Cow<'a, [f32]> {
         let every_token = || (0..self.values.len() as u32).collect::<Vec<_>>();
         self.refine.map_or(self.values.into(), |refine| refine(&every_token()).into())
+    }
+
+    /// Its values, with exact ones for nearly all of the probability.
+    pub fn settled(self, isa: Isa) -> Cow<'a, [f32]> {
+        if self.refine.is_none() {
+            return self.values.into();
+        }
+        let mut weights = self.values.to_vec();
+        let allowed = UNSETTLED * scaled_exp(isa, &mut weights, 1.0);
+        // From a hundredth of that down, in steps of three.
+        let mut least = allowed / 100.0;
+        while weights.iter().filter(|&&weight| weight < least).sum::<f32>() > allowed {
+            least /= 3.0;
+        }
+        let tokens: Vec<u32> =
+            (0..).zip(weights).filter(|it| it.1 >= least).map(|it| it.0).collect();
+        let mut values = self.values.to_vec();
+        tokens.iter().zip(self.of(&tokens)).for_each(|(&at, exact)| values[at as usize] = exact);
+        values.into()
     }
 
     /// The `count` tokens with the highest logits, highest first.

@@ -1,5 +1,7 @@
 //! The model's own logprobs and ranks, found without sorting the vocabulary.
 
+use std::borrow::Cow;
+
 use cpu_kernels::{Isa, log_sum_exp};
 
 use super::Logits;
@@ -12,16 +14,19 @@ pub(crate) fn not_finite() -> Error {
 /// One row of logits, read as a distribution.
 pub(crate) struct Distribution<'a> {
     logits: Logits<'a>,
+    values: Cow<'a, [f32]>,
     normaliser: f32,
 }
 
 impl<'a> Distribution<'a> {
-    pub fn new(isa: Isa, logits: Logits<'a>) -> Result<Self> {
-        let normaliser = log_sum_exp(isa, logits.values);
+    /// If it is not `to_report`, a screened head's estimates may move it by a few hundredths.
+    pub fn new(isa: Isa, logits: Logits<'a>, to_report: bool) -> Result<Self> {
+        let values = if to_report { logits.settled(isa) } else { logits.values.into() };
+        let normaliser = log_sum_exp(isa, &values);
         if !normaliser.is_finite() {
             return Err(not_finite());
         }
-        Ok(Self { logits, normaliser })
+        Ok(Self { logits, values, normaliser })
     }
 
     pub fn logprob(&self, token: u32) -> f32 {
@@ -29,16 +34,16 @@ impl<'a> Distribution<'a> {
     }
 
     pub fn likeliest(&self) -> u32 {
-        largest(self.logits.values, 1)[0].0
+        largest(&self.values, 1)[0].0
     }
 
-    /// The best `count` tokens, then `chosen` if it is not among them. Far down, a rank goes by estimates.
+    /// The best `count` tokens, then `chosen` if it is not among them. Among estimates, its rank is one too.
     pub fn scores(&self, chosen: u32, count: usize) -> Vec<TokenScore> {
         let score = |token, rank| TokenScore { token, logprob: self.logprob(token), rank };
         let best = self.logits.best(count).into_iter().zip(1..);
         let mut scores: Vec<_> = best.map(|(token, rank)| score(token, rank)).collect();
         if scores.iter().all(|score| score.token != chosen) {
-            let (before, rest) = self.logits.values.split_at(chosen as usize);
+            let (before, rest) = self.values.split_at(chosen as usize);
             let own = self.logits.of(&[chosen])[0];
             let ahead = before.iter().filter(|&&logit| logit >= own).count()
                 + rest[1..].iter().filter(|&&logit| logit > own).count();
@@ -84,7 +89,8 @@ mod tests {
         let logits: Vec<f32> = (0..500).map(|_| rng.random_range(0..40) as f32).collect();
         let mut sorted: Vec<u32> = (0..500).collect();
         sorted.sort_by(|&a, &b| logits[b as usize].total_cmp(&logits[a as usize]));
-        let distribution = Distribution::new(Isa::available()[0], Logits::exact(&logits)).unwrap();
+        let distribution =
+            Distribution::new(Isa::available()[0], Logits::exact(&logits), true).unwrap();
         for count in [0, 1, 7, 100, 500, 501] {
             let scores = distribution.scores(sorted[300], count);
             assert_eq!(scores.len(), if count > 300 { 500 } else { count + 1 });

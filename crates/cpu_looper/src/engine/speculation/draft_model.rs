@@ -124,7 +124,7 @@ impl DraftModel {
             let best = |(id, logits): (SampleId, &Logits)| {
                 // Logits that are not finite are only a failed guess.
                 let shared = Logits::exact(&logits.values[..self.vocab_size]);
-                let distribution = Distribution::new(self.isa, shared).ok()?;
+                let distribution = Distribution::new(self.isa, shared, false).ok()?;
                 let token = distribution.likeliest();
                 Some((id, token, distribution.logprob(token).exp()))
             };
