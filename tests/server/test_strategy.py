@@ -151,7 +151,10 @@ def test_a_vote_compares_whole_calls_and_not_their_last_numbers(tiny_server):
     tool = {"type": "function", "function": {"name": "add", "parameters": bits}}
     options = {"tools": [tool], "tool_choice": "required", "parallel_tool_calls": False}
 
-    (choice,) = chat(tiny_server, seed=0, extra_body={"strategy": "vote"}, **options).choices
+    # So hot that both values come up.
+    options |= {"seed": 0, "temperature": 2.0}
+
+    (choice,) = chat(tiny_server, extra_body={"strategy": "vote"}, **options).choices
 
     votes = {
         json.loads(ballot.removeprefix("add(").removesuffix(")"))["a"]: count

@@ -1,8 +1,8 @@
 """Run a model and compare what it gives with stored values from transformers."""
 
 import numpy as np
-from goldens.families.cases import GREEDY_TOKENS, kept_logits
-from scaffold_cpu import SamplingParams
+from goldens.families.cases import GREEDY_TOKENS, HERE, kept_logits
+from scaffold_cpu import LLM, SamplingParams
 
 # f32 sums in another order. Any two configurations in the goldens differ by over 0.05.
 F32_TOLERANCE = 3e-4
@@ -60,7 +60,18 @@ def median_error(llm, expected):
     return np.median(np.linalg.norm(error, axis=1) / np.linalg.norm(expected["logits"], axis=1))
 
 
+def typical_error(llm, token_ids, case):
+    """The median over many orders of the tokens, from our own f32. One order's is half luck."""
+    orders = np.random.default_rng(0).permuted([token_ids] * 16, axis=1)
+    with LLM(HERE / case, quantization="none") as exact:
+        a, b = (np.concatenate([logits_of(it, ids) for ids in orders]) for it in (exact, llm))
+    return np.median(np.linalg.norm(a - b, axis=1) / np.linalg.norm(a, axis=1))
+
+
 def assert_only_rounded(llm, expected, case, quantization):
-    error = (median_error if case in UNEVEN_ERRORS else relative_error)(llm, expected)
+    if case in UNEVEN_ERRORS:
+        error = typical_error(llm, expected["ids"], case)
+    else:
+        error = relative_error(llm, expected)
     peer = LLAMA_CPP_ERRORS.get(case, {}).get(quantization)
     assert 0 < error < (1.1 * peer if peer else ERROR_BOUNDS[quantization])

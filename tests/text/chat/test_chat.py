@@ -216,7 +216,8 @@ def test_a_strict_tool_is_optional_but_called_correctly(babbler, template, start
 
     assert {output.finish_reason for output in outputs} == {"stop", "tool_calls"}
     for output in outputs:
-        assert "<tool_call>" not in output.text
+        # Llama's format has no marker: there, only a reply's start can be a call.
+        assert not output.text.startswith(start) if start == "{" else start not in output.text
         check_calls(output)
 
 
