@@ -54,11 +54,14 @@ fn candle_product(input: &[f32], weights: &[f32], inputs: usize) -> Vec<f32> {
 fn products_and_rows_match_candle_at_every_precision() {
     for cpu in cpus(2) {
         for (rows, outputs, inputs) in SHAPES {
-            let (input, weights) = (random(1, rows * inputs), random(2, outputs * inputs));
+            // Several batches, since the error of a few dozen outputs is much a matter of luck.
+            let (input, weights) = (random(1, 8 * rows * inputs), random(2, outputs * inputs));
             let expected = candle_product(&input, &weights, inputs);
             for (precision, tolerance) in PRECISIONS {
                 let matrix = pack(&cpu, precision, &weights, inputs);
-                let product = Product::of(&matrix).compute(&cpu.pool, &input);
+                let batches = input.chunks(rows * inputs);
+                let product: Vec<f32> =
+                    batches.flat_map(|x| Product::of(&matrix).compute(&cpu.pool, x)).collect();
                 assert_close(&cpu, &product, &expected, tolerance);
                 assert_close(&cpu, &unpack(&matrix), &weights, tolerance);
             }
