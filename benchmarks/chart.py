@@ -26,8 +26,9 @@ def draw(result: Result, file: Path) -> None:
         colours = [_OUR_COLOUR if engine == ours else _PEER_COLOUR for engine in engines]
         panels[0].set_ylabel(width)
         for panel, workload in zip(panels, workloads, strict=True):
-            speeds = [median(rates[engine][workload]) for engine in engines]
-            panel.bar_label(panel.barh(labels, speeds, color=colours), fmt="{:,.0f}", padding=3)
+            speeds = [median(rates[engine].get(workload, [0])) for engine in engines]
+            texts = [f"{speed:,.0f}" if speed else "not run" for speed in speeds]
+            panel.bar_label(panel.barh(labels, speeds, color=colours), texts, padding=3)
             panel.margins(x=0.35)
             panel.set_xticks([])
             panel.tick_params(length=0)
