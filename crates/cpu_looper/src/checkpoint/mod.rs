@@ -29,7 +29,7 @@ pub use folder::shard_files;
 pub use gguf::gguf_parts;
 pub(crate) use names::MlpNames;
 use names::TensorNames;
-pub(crate) use packing::{Packing, Sensitivity, Slice, pack};
+pub(crate) use packing::{is_screened, Packing, Sensitivity, Slice, pack};
 pub(crate) use rope::{RopeScaling, RopeSpec};
 pub(crate) use spec::{
     AttentionSpec, DenseSpec, ExpertsSpec, FeedForwardSpec, HeadKind, KvSource, LayerInputsSpec,
@@ -114,15 +114,12 @@ impl Checkpoint {
             let of = |sensitivity| {
                 Packing::of(tensor.encoding, quantization, sensitivity).row_bytes(columns)
             };
-            // A head that is large enough to matter is screened, with a 4-bit copy.
             let is_head = tensor.name.contains(if self.spec.tied {
                 self.names.embeddings
             } else {
                 self.names.lm_head
             });
-            let has_copy = is_head
-                && rows == self.spec.vocab_size
-                && matches!(quantization, Quantization::Q4 | Quantization::Q5);
+            let has_copy = is_head && is_screened(quantization, rows);
             rows * (of(sensitivity) + usize::from(has_copy) * of(Sensitivity::Ordinary))
         };
         self.tensors.values().map(bytes).sum()

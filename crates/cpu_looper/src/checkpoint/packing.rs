@@ -11,6 +11,11 @@ use crate::{Error, Quantization, Result};
 /// With fewer weights, the bounds on 8-bit codes would cost accuracy and save no time.
 const WORTH_BOUNDING: usize = 1 << 16;
 
+/// Whether a head of so many tokens gets a 4-bit copy too. With few, nothing would be saved.
+pub(crate) fn is_screened(quantization: Quantization, tokens: usize) -> bool {
+    matches!(quantization, Quantization::Q4 | Quantization::Q5) && tokens >= 8192
+}
+
 /// How much rounding a matrix can bear, from the most to the least.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Sensitivity {

@@ -55,6 +55,9 @@ pub(super) fn load(
         values,
     };
     let (qkv, gate) = projections(loader, layer, spec, heads.clone())?;
+    // Damage elsewhere shows in the logits, but the KV cache drops what is not finite.
+    let own_entries = if matches!(spec.source, KvSource::Layer(_)) { 0 } else { 2 };
+    qkv.iter().rev().take(own_entries).try_for_each(Slice::check_finite)?;
     // Only now, when the tensors have borne out the number of heads.
     let cache_spec = cache_spec(loader, spec, shape);
     if query_heads.is_empty() {
@@ -186,8 +189,6 @@ fn projections<'a>(
     if checkpoint.interleaved_rope {
         qkv.iter_mut().take(2).for_each(|slice| slice.interleaved = Some(dim));
     }
-    // Damage elsewhere shows in the logits, but the KV cache drops what is not finite.
-    qkv[1..].iter().try_for_each(Slice::check_finite)?;
     // Values always repay more bits. So do keys, once a group of heads shares them.
     let first_sensitive = if group > 1 { 1 } else { 2 };
     qkv.iter_mut().skip(first_sensitive).for_each(|slice| slice.sensitivity = Sensitivity::High);

@@ -11,7 +11,7 @@ use super::ops::{Linear, look_up, look_up_with, map_each, normalize, with_values
 use super::screen::Screened;
 use crate::Result;
 use crate::api::require;
-use crate::checkpoint::{Checkpoint, HeadKind, Positions, Sensitivity};
+use crate::checkpoint::{Checkpoint, HeadKind, Positions, Sensitivity, is_screened};
 use crate::sampling::Logits;
 
 pub(super) struct EmbeddingsAndHead {
@@ -48,10 +48,12 @@ impl EmbeddingsAndHead {
             HeadKind::Vocabulary => Some(table(names.lm_head, spec.vocab_size)?),
             _ => None,
         };
-        let is_tied =
-            outputs.as_ref().is_some_and(|own| own.tensor.bytes() == embeddings.tensor.bytes());
+        let is_tied = outputs.as_ref().is_some_and(|own| {
+            std::ptr::eq(own.tensor, embeddings.tensor)
+                || own.tensor.bytes() == embeddings.tensor.bytes()
+        });
         let head = match outputs {
-            Some(own) if Screened::suits(loader, &own) => {
+            Some(own) if is_screened(loader.quantization, own.rows.len()) => {
                 Head::Screened(Screened::load(loader, own)?)
             }
             Some(own) => Head::Vocabulary(loader.linear(&[own.with(Sensitivity::High)])?),

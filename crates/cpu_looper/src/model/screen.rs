@@ -9,8 +9,8 @@ use cpu_kernels::{Cpu, Matrix, Precision, Product, Table};
 use super::loader::Loader;
 use super::ops::map_rows;
 use crate::checkpoint::{Packing, Slice, pack};
-use crate::sampling::{SCREENED, best_tokens};
-use crate::{Quantization, Result};
+use crate::Result;
+use crate::sampling::{best_tokens, make_exact};
 
 pub(super) struct Screened {
     rough: Matrix,
@@ -18,12 +18,6 @@ pub(super) struct Screened {
 }
 
 impl Screened {
-    /// With few tokens, nothing would be saved.
-    pub fn suits(loader: &Loader, weights: &Slice) -> bool {
-        matches!(loader.quantization, Quantization::Q4 | Quantization::Q5)
-            && weights.rows.len() >= 32 * SCREENED
-    }
-
     pub fn load(loader: &mut Loader, weights: Slice) -> Result<Self> {
         let Loader { cpu, arena, .. } = loader;
         let exact = weights.to_table(cpu, arena)?;
@@ -36,8 +30,7 @@ impl Screened {
             let mut logits = Product::of(&self.rough).compute(&cpu.pool, x);
             cpu.pool.for_each_chunk(&mut logits, outputs, |row, logits| {
                 let best = best_tokens(logits);
-                let exact = self.exact.products(&x[row * width..][..width], &best);
-                best.iter().zip(exact).for_each(|(&at, exact)| logits[at as usize] = exact);
+                make_exact(logits, &best, self.exact.products(&x[row * width..][..width], &best));
             });
             logits
         })

@@ -7,7 +7,7 @@ use cpu_kernels::{Isa, scaled_exp};
 use super::scores::largest;
 
 /// How many of a screened head's best logits are exact.
-pub(crate) const SCREENED: usize = 256;
+const SCREENED: usize = 256;
 
 /// The most probability that stays estimated where logprobs are reported.
 const UNSETTLED: f32 = 0.002;
@@ -61,16 +61,17 @@ impl<'a> Logits<'a> {
         let tokens: Vec<u32> =
             (0..).zip(weights).filter(|it| it.1 >= least).map(|it| it.0).collect();
         let mut values = self.values.to_vec();
-        tokens.iter().zip(self.of(&tokens)).for_each(|(&at, exact)| values[at as usize] = exact);
+        make_exact(&mut values, &tokens, self.of(&tokens));
         values.into()
     }
 
-    /// The `count` tokens with the highest logits, highest first.
-    pub fn best(self, count: usize) -> Vec<u32> {
+    /// The `count` tokens with the highest logits, highest first, and those logits.
+    pub fn best(self, count: usize) -> Vec<(u32, f32)> {
         // Twice as many, since estimates put them out of order.
         let wanted = if self.refine.is_some() { 2 * count } else { count };
         let tokens: Vec<u32> = largest(self.values, wanted).iter().map(|best| best.0).collect();
-        largest(&self.of(&tokens), count).iter().map(|&(at, _)| tokens[at as usize]).collect()
+        let best = largest(&self.of(&tokens), count).into_iter();
+        best.map(|(at, logit)| (tokens[at as usize], logit)).collect()
     }
 
     /// The logits after `adjust`, which may change any of them.
@@ -80,7 +81,7 @@ impl<'a> Logits<'a> {
         if self.refine.is_some() {
             let best = best_tokens(&adjusted);
             adjusted.copy_from_slice(self.values);
-            best.iter().zip(self.of(&best)).for_each(|(&at, exact)| adjusted[at as usize] = exact);
+            make_exact(&mut adjusted, &best, self.of(&best));
             adjust(&mut adjusted);
         }
         adjusted
@@ -89,4 +90,8 @@ impl<'a> Logits<'a> {
 
 pub(crate) fn best_tokens(logits: &[f32]) -> Vec<u32> {
     largest(logits, SCREENED).into_iter().map(|(token, _)| token).collect()
+}
+
+pub(crate) fn make_exact(logits: &mut [f32], tokens: &[u32], exact: Vec<f32>) {
+    tokens.iter().zip(exact).for_each(|(&token, exact)| logits[token as usize] = exact);
 }

@@ -11,7 +11,7 @@ mod scout;
 
 pub use grammar::{Grammar, compact_json_schema, lark_literal};
 pub(crate) use guide::{Guide, GuideCompiler};
-pub(crate) use logits::{Logits, SCREENED, best_tokens};
+pub(crate) use logits::{Logits, best_tokens, make_exact};
 pub use params::SamplingParams;
 pub(crate) use params::check_ids;
 pub(crate) use sampler::Sampler;

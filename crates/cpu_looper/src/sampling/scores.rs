@@ -39,15 +39,15 @@ impl<'a> Distribution<'a> {
 
     /// The best `count` tokens, then `chosen` if it is not among them. Among estimates, its rank is one too.
     pub fn scores(&self, chosen: u32, count: usize) -> Vec<TokenScore> {
-        let score = |token, rank| TokenScore { token, logprob: self.logprob(token), rank };
+        let score = |(token, logit), rank| TokenScore { token, logprob: logit - self.normaliser, rank };
         let best = self.logits.best(count).into_iter().zip(1..);
-        let mut scores: Vec<_> = best.map(|(token, rank)| score(token, rank)).collect();
+        let mut scores: Vec<_> = best.map(|(best, rank)| score(best, rank)).collect();
         if scores.iter().all(|score| score.token != chosen) {
             let (before, rest) = self.values.split_at(chosen as usize);
             let own = self.logits.of(&[chosen])[0];
             let ahead = before.iter().filter(|&&logit| logit >= own).count()
                 + rest[1..].iter().filter(|&&logit| logit > own).count();
-            scores.push(score(chosen, ahead.max(count) + 1));
+            scores.push(score((chosen, own), ahead.max(count) + 1));
         }
         scores
     }
