@@ -71,6 +71,9 @@ class Request:
     seed: int | None
     max_tokens: int | None
     min_tokens: int
+    hidden_layers: list[int]
+    logits_from: int | None
+    scores_prompt: bool
     is_greedy: bool
     begins_in_thinking: bool
     on_demand: bool
@@ -87,7 +90,7 @@ class Request:
         """Another request, with a new id."""
 
     def content(self) -> bytes:
-        """Equal for two requests only if their prompts and fields are."""
+        """Equal for two requests only if their prompts and fields are, but for `hidden_layers`."""
 
     def to_bytes(self) -> bytes:
         """For another process. The copy has the same id, and draws the same random numbers."""

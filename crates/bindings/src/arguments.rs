@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use cpu_looper::{Grammar, Options, SamplingParams, Thinking};
+use cpu_looper::{Grammar, Options, SamplingParams, Submission, Thinking};
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyDict, PyMapping, PySequence, PyString};
 
@@ -93,16 +93,21 @@ impl<'py> Field<'py> {
     }
 
     pub fn token_ids(&self) -> PyResult<Vec<u32>> {
-        let items = self.value.try_iter().map_err(|_| self.refusal("a list of token ids"))?;
+        self.list("token ids", Field::token_id)
+    }
+
+    fn list<T>(&self, kind: &str, read: fn(&Self) -> PyResult<T>) -> PyResult<Vec<T>> {
+        let items =
+            self.value.try_iter().map_err(|_| self.refusal(&format!("a list of {kind}")))?;
         let mut item = Field::new(format!("each item of {}", self.name), self.value.clone());
         // Not `collect`, which would ask a huge range for a length that it cannot give.
         let mut ids = Vec::new();
         for value in items {
             if ids.len() == MAX_LIST_IDS {
-                return Err(self.excess(MAX_LIST_IDS, "token ids"));
+                return Err(self.excess(MAX_LIST_IDS, kind));
             }
             item.value = value?;
-            ids.push(item.token_id()?);
+            ids.push(read(&item)?);
         }
         Ok(ids)
     }
@@ -148,9 +153,9 @@ impl<'py> Field<'py> {
     }
 }
 
-/// Sets the given fields of `params`. `None` sets one to its default.
+/// Sets the given fields of a request. `None` sets one to its default.
 pub fn set_sampling_fields(
-    params: &mut SamplingParams,
+    Submission { params, hidden_layers, .. }: &mut Submission,
     fields: Option<&Bound<'_, PyDict>>,
 ) -> PyResult<()> {
     for (name, value) in fields.into_iter().flatten() {
@@ -162,6 +167,8 @@ pub fn set_sampling_fields(
                         params.$name = SamplingParams::default().$name
                     }
                     stringify!($name) => params.$name = $value,)+
+                    "hidden_layers" if field.value.is_none() => hidden_layers.clear(),
+                    "hidden_layers" => *hidden_layers = field.list("layer counts", Field::count)?,
                     name => {
                         return Err(RequestError::new_err(format!("there is no sampling field {name:?}")));
                     }

@@ -112,10 +112,9 @@ impl Engine {
             let wait = timeout.saturating_sub(start.elapsed()).min(SIGNAL_INTERVAL);
             let pulled = detached(py, Error::Engine, || looper.pull_tokens(Some(wait)))?;
             if !pulled.is_empty() || start.elapsed() >= timeout {
-                let width = looper.info().num_labels.unwrap_or(looper.info().vocab_size);
                 return pulled
                     .into_iter()
-                    .map(|step| records::step(self.classes.bind(py), step, width))
+                    .map(|step| records::step(self.classes.bind(py), step, looper.info()))
                     .collect();
             }
             py.check_signals()?;

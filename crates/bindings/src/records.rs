@@ -17,8 +17,7 @@ macro_rules! record {
 
 type Object<'py> = Bound<'py, PyAny>;
 
-/// `width` is that of a row of logits.
-pub fn step<'py>(classes: &Object<'py>, step: Step, width: usize) -> PyResult<Object<'py>> {
+pub fn step<'py>(classes: &Object<'py>, step: Step, info: &ModelInfo) -> PyResult<Object<'py>> {
     let py = classes.py();
     let (finish_reason, stop_token, stop_text, error) = match &step.finish {
         None => (None, None, None, None),
@@ -39,6 +38,9 @@ pub fn step<'py>(classes: &Object<'py>, step: Step, width: usize) -> PyResult<Ob
     let each_by_token = |rows: Vec<_>| -> PyResult<Vec<_>> {
         rows.into_iter().map(|scores| by_token(classes, scores)).collect()
     };
+    let width = info.num_labels.unwrap_or(info.vocab_size) as isize;
+    let (state, states, size) =
+        (step.hidden_state, prompt.hidden_states, info.hidden_size as isize);
     record!(classes, "GenerationStep" {
         request_id: step.request_id,
         index: step.index,
@@ -55,7 +57,11 @@ pub fn step<'py>(classes: &Object<'py>, step: Step, width: usize) -> PyResult<Ob
         error_kind: error.map(|e| if matches!(e, Error::Request(_)) { "request" } else { "engine" }),
         cached_tokens: cached_tokens,
         prompt_logprobs: prompt.logprobs.map(each_by_token).transpose()?,
-        context_logits: prompt.logits.map(|logits| matrix(py, &logits, width)).transpose()?,
+        context_logits: prompt.logits.map(|all| array(py, &all, &[-1, width])).transpose()?,
+        hidden_state: (!state.is_empty()).then(|| array(py, &state, &[-1, size])).transpose()?,
+        prompt_hidden_states: (!states.is_empty())
+            .then(|| array(py, &states.concat(), &[states.len() as isize, -1, size]))
+            .transpose()?,
     })
 }
 
@@ -79,6 +85,8 @@ pub fn stats<'py>(classes: &Object<'py>, stats: &Stats, info: &ModelInfo) -> PyR
 pub fn model_info<'py>(classes: &Object<'py>, info: &ModelInfo) -> PyResult<Object<'py>> {
     record!(classes, "ModelInfo" {
         vocab_size: info.vocab_size,
+        hidden_size: info.hidden_size,
+        num_layers: info.num_layers,
         max_seq_len: info.max_seq_len,
         end_ids: &info.end_ids,
         suppressed_ids: PyTuple::new(classes.py(), &info.suppressed_ids)?,
@@ -101,8 +109,8 @@ fn by_token<'py>(classes: &Object<'py>, scores: Vec<TokenScore>) -> PyResult<Bou
     Ok(by_token)
 }
 
-fn matrix<'py>(py: Python<'py>, values: &[f32], width: usize) -> PyResult<Object<'py>> {
+fn array<'py>(py: Python<'py>, values: &[f32], shape: &[isize]) -> PyResult<Object<'py>> {
     let bytes = PyByteArray::new(py, bytemuck::cast_slice(values));
     let flat = py.import("numpy")?.call_method1("frombuffer", (bytes, "float32"))?;
-    flat.call_method1("reshape", (-1, width))
+    flat.call_method1("reshape", (shape,))
 }

@@ -24,14 +24,16 @@ impl Request {
         fields: Option<&Bound<'_, PyDict>>,
     ) -> PyResult<Self> {
         let prompt = Field::new("the prompt", prompt).token_ids()?;
-        let params = changed(SamplingParams::default(), fields)?;
-        Ok(Self { submission: Submission::new(prompt, params), on_demand })
+        let submission = changed(Submission::new(prompt, SamplingParams::default()), fields)?;
+        Ok(Self { submission, on_demand })
     }
 
     #[pyo3(signature = (**fields))]
     fn replace(&self, fields: Option<&Bound<'_, PyDict>>) -> PyResult<Self> {
-        let Submission { prompt, params, .. } = self.submission.clone();
-        Ok(Self { submission: Submission::new(prompt, changed(params, fields)?), on_demand: false })
+        let Submission { prompt, params, hidden_layers, .. } = self.submission.clone();
+        let mut copy = Submission::new(prompt, params);
+        copy.hidden_layers = hidden_layers;
+        Ok(Self { submission: changed(copy, fields)?, on_demand: false })
     }
 
     #[getter]
@@ -70,6 +72,21 @@ impl Request {
     }
 
     #[getter]
+    fn hidden_layers(&self) -> &[usize] {
+        &self.submission.hidden_layers
+    }
+
+    #[getter]
+    fn logits_from(&self) -> Option<isize> {
+        self.submission.params.logits_from
+    }
+
+    #[getter]
+    fn scores_prompt(&self) -> bool {
+        self.submission.params.scores_prompt()
+    }
+
+    #[getter]
     fn is_greedy(&self) -> bool {
         self.submission.params.is_greedy()
     }
@@ -93,13 +110,10 @@ impl Request {
     }
 }
 
-fn changed(
-    mut params: SamplingParams,
-    fields: Option<&Bound<'_, PyDict>>,
-) -> PyResult<SamplingParams> {
-    set_sampling_fields(&mut params, fields)?;
-    params.check_ranges().map_err(to_python)?;
-    Ok(params)
+fn changed(mut submission: Submission, fields: Option<&Bound<'_, PyDict>>) -> PyResult<Submission> {
+    set_sampling_fields(&mut submission, fields)?;
+    submission.params.check_ranges().map_err(to_python)?;
+    Ok(submission)
 }
 
 fn unsendable(cause: postcard::Error) -> PyErr {

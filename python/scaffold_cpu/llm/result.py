@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from scaffold_cpu._native import RequestError, refuse_forked_child
-from scaffold_cpu.records import CompletionOutput, GenerationStep, SamplingParams, error_of
+from scaffold_cpu.records import CompletionOutput, GenerationStep, SamplingParams, States, error_of, no_states, with_state
 from scaffold_cpu.text import ReplyParser
 
 from .router import Mailbox, Router
@@ -30,6 +30,7 @@ class GenerationResult:
     _parsers: list[ReplyParser] | None = None
     _streaming = False
     _context_logits: NDArray[np.float32] | None = None
+    _hidden_states: States | None = None
     _cached_tokens = 0
     _error: str | None = None
     _error_kind: str | None = None
@@ -54,7 +55,8 @@ class GenerationResult:
         self._last_changed: list[int] = []
         self._outputs = [
             CompletionOutput(
-                index, token_ids=list(echoed), logprobs=None if params.logprobs is None else []
+                index, token_ids=list(echoed), logprobs=None if params.logprobs is None else [],
+                hidden_states=no_states(mailbox.request.hidden_layers, router.info),
             )
             for index in range(mailbox.request.n)
         ]
@@ -70,6 +72,12 @@ class GenerationResult:
         """One row per prompt token, if `return_context_logits` was set."""
         self._refresh()
         return self._context_logits
+
+    @property
+    def hidden_states(self) -> States | None:
+        """The prompt's, if `hidden_layers` was set: (tokens, layers, hidden size)."""
+        self._refresh()
+        return self._hidden_states
 
     @property
     def cached_tokens(self) -> int:
@@ -233,6 +241,8 @@ class GenerationResult:
                 self._cached_tokens = step.cached_tokens
             if step.context_logits is not None:
                 self._context_logits = step.context_logits
+            if step.prompt_hidden_states is not None:
+                self._hidden_states = step.prompt_hidden_states
             if step.prompt_logprobs is not None:
                 for output in self._outputs:
                     output.prompt_logprobs = step.prompt_logprobs
@@ -256,6 +266,7 @@ def extend_output(
         output.cumulative_logprob += step.log_prob or 0.0
         if token_ids and output.logprobs is not None:
             output.logprobs.append(step.top_logprobs or {})
+        output.hidden_states = with_state(output.hidden_states, step)
         output.finish_reason, output.stop_reason = step.finish_reason, step.stop_reason
         if parser is None:
             pieces.append(step.text)

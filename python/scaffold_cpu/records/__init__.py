@@ -19,8 +19,12 @@ from .outputs import FunctionCall as FunctionCall
 from .outputs import GenerationStep as GenerationStep
 from .outputs import Logprob as Logprob
 from .outputs import ModelInfo as ModelInfo
+from .outputs import PromptReport as PromptReport
+from .outputs import States as States
 from .outputs import ToolCall as ToolCall
+from .outputs import no_states as no_states
 from .outputs import parsed_arguments as parsed_arguments
+from .outputs import with_state as with_state
 from .sampling_params import Overrides as Overrides
 from .sampling_params import SamplingParams as SamplingParams
 from .sampling_params import checked_params as checked_params

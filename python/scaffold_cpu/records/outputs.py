@@ -3,6 +3,7 @@
 import json
 import random
 import string
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -10,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 FinishReason = Literal["stop", "length", "cancelled", "error"]
+States = NDArray[np.float32]
 
 
 def _new_id() -> str:
@@ -59,6 +61,8 @@ class GenerationStep:
     """None if the step only ends the sample."""
     log_prob: float | None = None
     top_logprobs: dict[int, Logprob] | None = None
+    hidden_state: States | None = field(default=None, compare=False)
+    """That which predicted the token, with a row for each of `hidden_layers`."""
     text: str = ""
     """Empty while a character or a possible stop string is incomplete."""
     thinking: int = 0
@@ -80,6 +84,32 @@ class GenerationStep:
     prompt_logprobs: list[dict[int, Logprob]] | None = None
     """One entry per prompt token. The first is empty, because nothing predicts that token."""
     context_logits: NDArray[np.float32] | None = field(default=None, compare=False)
+    prompt_hidden_states: States | None = field(default=None, compare=False)
+
+
+class PromptReport(NamedTuple):
+    """The fields in which a request's first step tells of its prompt."""
+
+    cached_tokens: int | None = None
+    prompt_logprobs: list[dict[int, Logprob]] | None = None
+    context_logits: NDArray[np.float32] | None = None
+    prompt_hidden_states: States | None = None
+
+
+def no_states(layers: Sequence[int], info: "ModelInfo") -> States | None:
+    """A sample's hidden states before its first token."""
+    return np.empty((0, len(layers), info.hidden_size), np.float32) if layers else None
+
+
+def with_state(states: States | None, step: GenerationStep) -> States | None:
+    """`states` and the step's. They are the start of a buffer that doubles, so this is cheap."""
+    if states is None or step.hidden_state is None:
+        return states
+    count, room = len(states), states.base
+    if room is None or len(room) == count:
+        room = np.concatenate([states, np.empty((count + 1, *states.shape[1:]), np.float32)])
+    room[count] = step.hidden_state
+    return room[: count + 1]
 
 
 @dataclass
@@ -98,6 +128,8 @@ class CompletionOutput:
     stop_reason: str | int | None = None
     text_diff: str = field(default="", compare=False, repr=False)
     """The text that is new since the last iteration."""
+    hidden_states: States | None = field(default=None, compare=False, repr=False, kw_only=True)
+    """(generated tokens, `hidden_layers`, hidden size): the state that predicted each token."""
 
     # From chat only, where `text` is what remains of the reply without these.
     tool_calls: list[ToolCall] = field(default_factory=list)
@@ -149,6 +181,8 @@ class ModelInfo:
     """The sizes and end tokens of a loaded model."""
 
     vocab_size: int
+    hidden_size: int = 0
+    num_layers: int = 0
     max_seq_len: int
     end_ids: list[int]
     suppressed_ids: tuple[int, ...] = ()

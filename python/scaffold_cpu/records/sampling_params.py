@@ -50,8 +50,10 @@ class SamplingParams:
     """How many alternatives to report for each token; 0 gives only the chosen one."""
     prompt_logprobs: int | None = None
     return_context_logits: bool = False
+    hidden_layers: Sequence[int] | None = None
+    """Report the residual stream after each of these numbers of layers. 0 is the embeddings."""
     logits_from: int | None = None
-    """Those two report on the prompt from this position, and the cache may supply the rest."""
+    """Those three report on the prompt from this position, and the cache may supply the rest."""
     exclude_input_from_output: bool = True
     skip_special_tokens: bool = True
 

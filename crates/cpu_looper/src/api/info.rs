@@ -4,6 +4,8 @@
 #[derive(Clone, Debug)]
 pub struct ModelInfo {
     pub vocab_size: usize,
+    pub hidden_size: usize,
+    pub num_layers: usize,
     pub max_seq_len: usize,
     pub end_ids: Vec<u32>,
     /// The tokens that the model's makers bar from every output.

@@ -15,6 +15,8 @@ pub struct Step {
     pub token: Option<(u32, f32)>,
     /// If `logprobs` was asked for: the best tokens, then the chosen one if it is not among them.
     pub top_logprobs: Option<Vec<TokenScore>>,
+    /// The state that predicted the token: each of `hidden_layers`, end to end.
+    pub hidden_state: Vec<f32>,
     /// Text that is now certain. It lags while it could be half a character or a stop string.
     pub text: String,
     /// How many bytes at the start of `text` come before the reply. If any do, so does the text of
@@ -62,6 +64,8 @@ pub struct PromptReport {
     pub logprobs: Option<Vec<Vec<TokenScore>>>,
     /// The model's output for each prompt token, row after row.
     pub logits: Option<Vec<f32>>,
+    /// For each reported prompt token, laid out as [`Step::hidden_state`].
+    pub hidden_states: Vec<Vec<f32>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

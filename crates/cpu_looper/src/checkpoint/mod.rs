@@ -29,7 +29,7 @@ pub use folder::shard_files;
 pub use gguf::gguf_parts;
 pub(crate) use names::MlpNames;
 use names::TensorNames;
-pub(crate) use packing::{is_screened, Packing, Sensitivity, Slice, pack};
+pub(crate) use packing::{Packing, Sensitivity, Slice, is_screened, pack};
 pub(crate) use rope::{RopeScaling, RopeSpec};
 pub(crate) use spec::{
     AttentionSpec, DenseSpec, ExpertsSpec, FeedForwardSpec, HeadKind, KvSource, LayerInputsSpec,

@@ -119,6 +119,8 @@ fn load_share(path: &Path, options: &Options, ranks: &Ranks) -> Result<Loaded> {
     let draft = draft.map(|weights| weights.with_cache(&cpu, options, cache_bytes)).transpose()?;
     let info = ModelInfo {
         vocab_size,
+        hidden_size: decoder.hidden_size,
+        num_layers: decoder.num_layers(),
         max_seq_len,
         end_ids,
         suppressed_ids,

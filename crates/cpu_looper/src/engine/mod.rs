@@ -12,6 +12,7 @@ use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 use std::time::Instant;
 
+use candle_core::{Device, Tensor};
 use cpu_kernels::{Cpu, all_finite};
 pub use load::{check_before_loading, serve_rank};
 pub use looper::{Looper, MAX_UNFINISHED_SAMPLES};
@@ -21,7 +22,7 @@ use speculation::Speculator;
 
 use crate::api::SampleId;
 use crate::host::book_cores;
-use crate::model::Model;
+use crate::model::{HiddenStates, Model};
 use crate::sampling::{Logits, not_finite};
 use crate::scheduler::{Batch, Limits, Scheduler};
 use crate::{Finish, Result, Stats, Step, Tokenizer};
@@ -37,6 +38,10 @@ struct Row {
     position: usize,
     /// The token there, if it is only a guess.
     guess: Option<u32>,
+    /// Its place among the step's outputs.
+    output: usize,
+    /// Empty unless its request has `hidden_layers`.
+    state: Vec<f32>,
 }
 
 struct Engine {
@@ -124,11 +129,19 @@ impl Engine {
                 speculator.add_guesses(&mut self.scheduler, &mut batch, &mut self.samples)?;
         }
         let start = Instant::now();
-        let hidden = self.model.forward(&batch)?;
+        let requests = batch.chunks.iter().map(|chunk| &self.samples[&chunk.id].request);
+        let depths = requests.flat_map(|request| &request.hidden_layers);
+        let mut states: HiddenStates = depths.map(|&depth| (depth, Vec::new())).collect();
+        let mut hidden = self.model.forward_keeping(&batch, &mut states)?;
         self.scheduler.commit(&batch);
         self.count_prompt_tokens(&batch);
 
-        let (all, mut first) = (self.rows_of(&batch), 0);
+        let (mut all, mut first) = (self.rows_of(&batch, &states), 0);
+        all.retain(|row| self.report_state(row));
+        if !all.is_empty() && all.len() < hidden.dim(0)? {
+            let kept = all.iter().map(|row| row.output as u32);
+            hidden = hidden.index_select(&Tensor::from_iter(kept, &Device::Cpu)?, 0)?;
+        }
         while first < all.len() {
             // A sample's guesses stay with it.
             let guesses = all.iter().skip(first + LOGIT_ROWS).take_while(|row| row.guess.is_some());
@@ -144,16 +157,28 @@ impl Engine {
         Ok(())
     }
 
-    fn rows_of(&self, batch: &Batch) -> Vec<Row> {
+    fn rows_of(&self, batch: &Batch, states: &HiddenStates) -> Vec<Row> {
         let mut rows = Vec::new();
         for chunk in &batch.chunks {
-            let known = self.samples[&chunk.id].len();
-            rows.extend(chunk.outputs.clone().map(|position| {
-                let guess = (position >= known).then(|| chunk.tokens[position - chunk.start]);
-                Row { id: chunk.id, position, guess }
-            }));
+            let sample = &self.samples[&chunk.id];
+            for (position, output) in chunk.outputs.clone().zip(rows.len()..) {
+                let guess =
+                    (position >= sample.len()).then(|| chunk.tokens[position - chunk.start]);
+                let layers = sample.request.hidden_layers.iter();
+                let state = layers.flat_map(|depth| &states[depth][output]).copied().collect();
+                rows.push(Row { id: chunk.id, position, guess, output, state });
+            }
         }
         rows
+    }
+
+    /// Adds a prompt token's state to its report, and says whether the row needs logits too.
+    fn report_state(&mut self, row: &Row) -> bool {
+        let sample = self.samples.get_mut(&row.id).expect("a scheduled sample");
+        if !row.state.is_empty() && sample.reports_on(row.position) {
+            sample.report.iter_mut().for_each(|own| own.hidden_states.push(row.state.clone()));
+        }
+        sample.continues_at(row.position) || sample.request.params.scores_prompt()
     }
 
     /// Tells the other ranks, if there are any, that the work is over.
@@ -207,14 +232,18 @@ impl Engine {
             let own = logits.split_off(..rows.len()).expect("logits for each row");
             let Row { id, position, .. } = rows[0];
             if self.samples.get(&id).is_some_and(|sample| sample.continues_at(position)) {
-                let guesses: Vec<u32> = rows.iter().filter_map(|row| row.guess).collect();
-                jobs.extend(self.samples.remove(&id).map(|sample| (sample, own, guesses, vec![])));
+                jobs.extend(self.samples.remove(&id).map(|sample| (sample, own, rows, vec![])));
             }
         }
         let (isa, tokenizer) = (self.cpu.isa, &self.tokenizer);
         self.cpu.pool.for_each_chunk(&mut jobs, 1, |_, job| {
-            let (sample, logits, guesses, steps) = &mut job[0];
-            *steps = sample.advance_through(isa, tokenizer, (logits, guesses));
+            let (sample, logits, rows, steps) = &mut job[0];
+            let guesses: Vec<u32> = rows.iter().filter_map(|row| row.guess).collect();
+            *steps = sample.advance_through(isa, tokenizer, (logits, &guesses));
+            for (step, row) in steps.iter_mut().zip(*rows).filter(|(step, _)| step.token.is_some())
+            {
+                step.hidden_state.clone_from(&row.state);
+            }
         });
         jobs.into_iter().for_each(|(sample, _, _, steps)| self.record(sample, steps));
     }

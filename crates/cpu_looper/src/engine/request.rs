@@ -21,6 +21,8 @@ pub struct Submission {
     random_seed: u64,
     pub prompt: Vec<u32>,
     pub params: SamplingParams,
+    /// Report the residual stream after each of these numbers of layers. That changes no token.
+    pub hidden_layers: Vec<usize>,
 }
 
 impl Submission {
@@ -28,7 +30,7 @@ impl Submission {
         // Ids rise, since the scheduler serves the lowest first.
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         let id = NEXT_ID.fetch_add(1, Ordering::Relaxed);
-        Self { id, random_seed: rand::random(), prompt, params }
+        Self { id, random_seed: rand::random(), prompt, params, hidden_layers: Vec::new() }
     }
 
     /// No other submission that this process makes has the same.
@@ -50,6 +52,7 @@ pub struct Request {
     /// Equal for the samples of a vote, even if they come as separate requests.
     pub(super) prompt_hash: u64,
     pub(super) params: SamplingParams,
+    pub(super) hidden_layers: Vec<usize>,
     pub(super) seed: u64,
     /// The tokens that end a sample.
     pub(super) endings: Vec<u32>,
@@ -83,7 +86,7 @@ impl RequestChecker {
     }
 
     pub fn accept(&self, submission: Submission) -> Result<Request> {
-        let Submission { id, random_seed, prompt, mut params } = submission;
+        let Submission { id, random_seed, prompt, mut params, hidden_layers } = submission;
         let info = &self.info;
         params.validate(info.vocab_size)?;
         require!(!prompt.is_empty(), Request, "the prompt is empty");
@@ -95,8 +98,13 @@ impl RequestChecker {
         let budget = self.budget(prompt.len(), wanted)?;
         let fits = params.resume.len() <= budget.0;
         require!(fits, Request, "resume holds more than the {} tokens allowed", budget.0);
-        let report_from = first_reported(prompt.len(), &params)?;
-        self.check_report_size(report_from.map_or(0, |first| prompt.len() - first), &params)?;
+        // The rest of a sample, or a later one, leaves the prompt's states to the first.
+        let is_first = params.sample_index == 0 && params.resume.is_empty();
+        let report_from =
+            first_reported(prompt.len(), &params, is_first && !hidden_layers.is_empty())?;
+        let reported = report_from.map_or(0, |first| prompt.len() - first);
+        self.check_report_size(reported, &params)?;
+        self.check_hidden_layers(&hidden_layers, reported + params.n * budget.0)?;
 
         params.logit_bias.extend(info.suppressed_ids.iter().map(|&id| (id, f64::NEG_INFINITY)));
         let mut endings = params.stop_token_ids.clone();
@@ -116,6 +124,7 @@ impl RequestChecker {
             prompt,
             prompt_hash,
             params,
+            hidden_layers,
             seed,
             endings,
             thinking_stops,
@@ -158,12 +167,38 @@ impl RequestChecker {
             Error::Request(format!("return_context_logits and prompt_logprobs {lack}"))
         })
     }
+
+    fn check_hidden_layers(&self, layers: &[usize], tokens: usize) -> Result<()> {
+        let ModelInfo { num_layers, hidden_size, .. } = self.info;
+        let Some(&most) = layers.iter().max() else { return Ok(()) };
+        require!(
+            most <= num_layers,
+            Request,
+            "hidden_layers holds {most}, but the model has {num_layers} layers"
+        );
+        // Doubled for the caller's copy.
+        let bytes = (2 * layers.len() * hidden_size * size_of::<f32>()).saturating_mul(tokens);
+        check_memory_for(bytes).map_err(|lack| {
+            Error::Request(format!(
+                "hidden_layers, for up to {tokens} tokens, {lack}; ask for fewer layers, or set \
+                 max_tokens or logits_from"
+            ))
+        })
+    }
 }
 
-fn first_reported(prompt: usize, params: &SamplingParams) -> Result<Option<usize>> {
-    let reports = params.return_context_logits || params.prompt_logprobs.is_some();
+fn first_reported(
+    prompt: usize,
+    params: &SamplingParams,
+    has_states: bool,
+) -> Result<Option<usize>> {
+    let reports = params.scores_prompt() || has_states;
     let Some(given) = params.logits_from else { return Ok(reports.then_some(0)) };
-    require!(reports, Request, "logits_from needs return_context_logits or prompt_logprobs");
+    require!(
+        reports,
+        Request,
+        "logits_from needs return_context_logits, prompt_logprobs or hidden_layers"
+    );
     let first = usize::try_from(given).unwrap_or(prompt.saturating_add_signed(given));
     require!(first < prompt, Request, "logits_from is {given}, but the prompt has {prompt} tokens");
     Ok(Some(first))

@@ -38,6 +38,7 @@ impl Sample {
                 .prompt_logprobs
                 .map(|_| vec![vec![]; usize::from(*report_from == Some(0))]),
             logits: params.return_context_logits.then(Vec::new),
+            hidden_states: Vec::new(),
         });
         let stream = (*seed, id.1 + params.sample_index);
         let sampler = Sampler::new(params, prompt, stream, guide.as_deref().map(Guide::fork));
@@ -110,11 +111,15 @@ impl Sample {
         position + 1 >= self.request.given_tokens()
     }
 
+    /// Whether its prompt report has a row for this position.
+    pub fn reports_on(&self, position: usize) -> bool {
+        let first = self.report.as_ref().and(self.request.report_from);
+        first.is_some_and(|first| (first..self.request.prompt.len()).contains(&position))
+    }
+
     /// Whether the request wants all the logits of this position.
     pub fn reports_logits_at(&self, position: usize) -> bool {
-        let Request { prompt, report_from, .. } = &*self.request;
-        self.report.as_ref().is_some_and(|report| report.logits.is_some())
-            && report_from.is_some_and(|first| (first..prompt.len()).contains(&position))
+        self.request.params.return_context_logits && self.reports_on(position)
     }
 
     /// The scores of the prompt token after `position`, if the request wants them.

@@ -102,8 +102,13 @@ impl<'a> Context<'a> {
 
     /// The wanted rows of `x`, which has either every row or just those.
     pub fn wanted(&self, x: &Tensor) -> Result<Tensor> {
+        if self.only_outputs { self.outputs_in(x) } else { Ok(x.clone()) }
+    }
+
+    /// The outputs' rows of `x`, which has either every row or just those.
+    pub fn outputs_in(&self, x: &Tensor) -> Result<Tensor> {
         Ok(match self.outputs.len() {
-            count if !self.only_outputs || x.dim(0)? == count => x.clone(),
+            count if x.dim(0)? == count => x.clone(),
             0 => x.narrow(0, 0, 0)?,
             _ => x.index_select(&Tensor::new(self.outputs.as_slice(), &Device::Cpu)?, 0)?,
         })

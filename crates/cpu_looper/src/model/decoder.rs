@@ -1,5 +1,6 @@
 //! The forward pass, over one flat, unpadded batch of tokens.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use candle_core::{DType, Device, Tensor};
@@ -19,11 +20,16 @@ use crate::host::Ranks;
 use crate::scheduler::Batch;
 use crate::{Error, Options, Result};
 
+/// For some numbers of layers, the residual stream after that many, at each of a batch's outputs.
+pub(crate) type HiddenStates = BTreeMap<usize, Vec<Vec<f32>>>;
+
 /// One rank's weights.
 pub(crate) struct Decoder {
     pub layout: Layout,
     pub weight_bytes: usize,
-    hidden_size: usize,
+    pub hidden_size: usize,
+    /// See [`Loader::residual_norm`].
+    residual_scale: f64,
     ropes: Vec<Rope>,
     layers: Vec<Layer>,
     /// The last layer that keeps anything of a token.
@@ -100,6 +106,7 @@ impl Decoder {
             layout: Layout::new(&cache_specs),
             weight_bytes: loader.arena.allocated_bytes(),
             hidden_size: spec.hidden_size,
+            residual_scale: spec.residual_scale,
             ropes: spec.ropes.iter().map(|rope| Rope::new(rope, max_seq_len)).collect(),
             layers,
             last_keeper: cache_specs
@@ -115,7 +122,17 @@ impl Decoder {
         self.ends.as_ref()?.num_labels()
     }
 
-    fn forward(&self, context: &mut Context) -> Result<Tensor> {
+    pub fn num_layers(&self) -> usize {
+        self.layers.len()
+    }
+
+    fn forward(&self, context: &mut Context, states: &mut HiddenStates) -> Result<Tensor> {
+        let mut keep = |context: &Context, depth, x: &Tensor| -> Result<()> {
+            if let Some(rows) = states.get_mut(&depth) {
+                *rows = (context.outputs_in(x)? * self.residual_scale)?.to_vec2()?;
+            }
+            Ok(())
+        };
         let embedded = match &self.ends {
             Some(ends) => ends.embed(context)?,
             None => {
@@ -123,6 +140,7 @@ impl Decoder {
             }
         };
         let mut x = context.sum_over_ranks(embedded)?;
+        keep(context, 0, &x)?;
         let inputs = self.layer_inputs.as_ref().map(|all| all.embed(context, &x)).transpose()?;
         for (index, layer) in self.layers.iter().enumerate() {
             if index == self.last_keeper {
@@ -140,6 +158,7 @@ impl Decoder {
             if let Some(scale) = layer.scale {
                 x = (x * scale)?;
             }
+            keep(context, index + 1, &x)?;
         }
         Ok(x)
     }
@@ -171,12 +190,17 @@ impl Model {
 
     /// Computes `batch` into the cache, and returns the last hidden state of each of its outputs.
     pub fn forward(&mut self, batch: &Batch) -> Result<Tensor> {
+        self.forward_keeping(batch, &mut HiddenStates::new())
+    }
+
+    /// Also fills each entry that `states` has.
+    pub fn forward_keeping(&mut self, batch: &Batch, states: &mut HiddenStates) -> Result<Tensor> {
         let Self { cpu, decoder, cache, ranks } = self;
         if ranks.is_leader() {
             ranks.send(Some(batch))?;
         }
         let cache = (cache, &decoder.layout);
-        decoder.forward(&mut Context::new(cpu, ranks, cache, &decoder.ropes, batch))
+        decoder.forward(&mut Context::new(cpu, ranks, cache, &decoder.ropes, batch), states)
     }
 
     /// Logits, or a reward model's scores, for rows that `forward` returned.

@@ -25,5 +25,5 @@ mod short_conv;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use decoder::{Decoder, Model};
+pub(crate) use decoder::{Decoder, HiddenStates, Model};
 pub(crate) use layout::Layout;

@@ -8,8 +8,8 @@ use cpu_kernels::{Cpu, Matrix, Precision, Product, Table};
 
 use super::loader::Loader;
 use super::ops::map_rows;
-use crate::checkpoint::{Packing, Slice, pack};
 use crate::Result;
+use crate::checkpoint::{Packing, Slice, pack};
 use crate::sampling::{best_tokens, make_exact};
 
 pub(super) struct Screened {

@@ -48,7 +48,7 @@ pub struct SamplingParams {
     /// How many alternatives to report for each prompt token.
     pub prompt_logprobs: Option<usize>,
     pub return_context_logits: bool,
-    /// The first prompt position that those two report on. A negative one counts from the end.
+    /// The first prompt position that those two and `hidden_layers` report on. A negative one counts from the end.
     pub logits_from: Option<isize>,
     pub skip_special_tokens: bool,
     pub guided_decoding: Option<Grammar>,
@@ -103,6 +103,11 @@ impl SamplingParams {
     pub fn is_greedy(&self) -> bool {
         let unset = [self.temperature, self.top_p, self.min_p] == [None; 3] && self.top_k.is_none();
         unset || self.temperature == Some(0.0) || self.top_k == Some(1) || self.top_p == Some(0.0)
+    }
+
+    /// Whether the prompt's own logits are needed.
+    pub fn scores_prompt(&self) -> bool {
+        self.return_context_logits || self.prompt_logprobs.is_some()
     }
 
     /// Refuses what no model could take.

@@ -39,7 +39,8 @@ impl<'a> Distribution<'a> {
 
     /// The best `count` tokens, then `chosen` if it is not among them. Among estimates, its rank is one too.
     pub fn scores(&self, chosen: u32, count: usize) -> Vec<TokenScore> {
-        let score = |(token, logit), rank| TokenScore { token, logprob: logit - self.normaliser, rank };
+        let score =
+            |(token, logit), rank| TokenScore { token, logprob: logit - self.normaliser, rank };
         let best = self.logits.best(count).into_iter().zip(1..);
         let mut scores: Vec<_> = best.map(|(best, rank)| score(best, rank)).collect();
         if scores.iter().all(|score| score.token != chosen) {

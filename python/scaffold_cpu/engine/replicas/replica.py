@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from scaffold_cpu import _native
 from scaffold_cpu._native import EngineError, Request, RequestError
-from scaffold_cpu.records import EngineStats, GenerationStep, ModelInfo
+from scaffold_cpu.records import PromptReport, EngineStats, GenerationStep, ModelInfo
 
 from ..identity import Identity, load_model
 from ..options import EngineOptions
@@ -104,7 +104,7 @@ class ReplayableRequest:
             step = final_step(self.id, step.index, error)
         if step.cached_tokens is not None:
             if self._has_reported_prompt:
-                step = replace(step, cached_tokens=None, prompt_logprobs=None, context_logits=None)
+                step = replace(step, **PromptReport()._asdict())
             self._has_reported_prompt = True
         if step.is_final:
             self._unfinished.remove(step.index)

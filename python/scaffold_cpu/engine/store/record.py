@@ -8,25 +8,17 @@ import sys
 import zlib
 from array import array
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from scaffold_cpu._native import Request
-from scaffold_cpu.records import GenerationStep, Logprob, ModelInfo
+from scaffold_cpu.records import GenerationStep, Logprob, ModelInfo, PromptReport, States
 
 CACHE_FULL = "kv_cache_full"
+KEY_BYTES = 20
 _SECTIONS = struct.Struct("<8Q")
 _NO_REPORT = {"prompt_logprobs": None, "return_context_logits": None, "logits_from": None}
-
-
-class PromptReport(NamedTuple):
-    """What a request's first step says of its prompt."""
-
-    cached_tokens: int | None = None
-    prompt_logprobs: list[dict[int, Logprob]] | None = None
-    context_logits: NDArray[np.float32] | None = None
 
 
 @dataclass
@@ -56,7 +48,7 @@ class SampleRecord:
         steps = self.steps if ending is None else [*self.steps, ending]
         tokens = [step for step in steps if step.token_id is not None]
         tops = [step.top_logprobs for step in tokens if step.top_logprobs is not None]
-        cached, prompt, logits = report or PromptReport()
+        cached, prompt, logits, _ = report or PromptReport()
         header = {
             "texts": [step.text for step in steps],
             "thinking": [(step.thinking, step.in_thinking) for step in steps],
@@ -101,6 +93,16 @@ class SampleRecord:
             record.report = PromptReport(cached, prompt if has_prompt else None, matrix)
         return record
 
+    def add_states(self, states: States, prompt_tokens: int) -> None:
+        """The file keeps none. These are of the prompt's last tokens, and then of the sample's."""
+        if self.report:
+            self.report = self.report._replace(prompt_hidden_states=states[:prompt_tokens])
+        predicting = states[prompt_tokens - 1 :]
+        for at, state in enumerate(predicting[: len(self.steps)]):
+            self.steps[at] = replace(self.steps[at], hidden_state=state)
+        if self.ending and self.ending.token_id is not None:
+            self.ending = replace(self.ending, hidden_state=predicting[-1])
+
     def token_ids(self, length: int | None = None) -> list[int | None]:
         return [step.token_id for step in self.steps[:length]]
 
@@ -111,11 +113,14 @@ class RepeatableRequest:
 
     request: Request
     keys: list[bytes]
-    """One for each sample. Greedy samples are all the same one."""
+    """One for each sample. Greedy samples are all the same one. The file has the first
+    `KEY_BYTES`, and the rest says which hidden states the sample has in memory."""
     budget: int
     """The most tokens that a sample can have."""
     fills_cache: bool
     """Whether it is the KV cache that sets the budget."""
+    longest: int
+    """The budget that it would have without `max_tokens`."""
 
     @classmethod
     def of(cls, request: Request, engine: bytes, info: ModelInfo) -> "RepeatableRequest | None":
@@ -131,15 +136,36 @@ class RepeatableRequest:
         fits = prompt + min(wanted, 1) <= min(info.max_seq_len, info.kv_tokens)
         if not fits or request.seed is None and not request.is_greedy:
             return None
-        if is_scorer and request.n > 1:
+        if is_scorer and request.n > 1 or request.hidden_layers and not wanted:
             return None
         keyed = request if is_scorer else request.replace(n=1, max_tokens=None)
         keyed = keyed.replace(seed=None) if request.is_greedy else keyed
+        states = b""
+        if request.hidden_layers:
+            if (request.logits_from or 0) >= prompt:
+                return None
+            states = ascii((request.hidden_layers, request.logits_from)).encode()
+            keyed = keyed if request.scores_prompt else keyed.replace(logits_from=None)
         digest = hashlib.sha256(engine + keyed.content()).digest()
         draws = [0] * request.n if request.is_greedy else range(request.n)
-        keys = [hashlib.sha256(b"%b %d" % (digest, draw)).digest()[:20] for draw in draws]
+        hashes = (hashlib.sha256(b"%b %d" % (digest, draw)).digest() for draw in draws)
+        keys = [each[:KEY_BYTES] + states for each in hashes]
         allowed, capacity = min(wanted, info.max_seq_len - prompt), info.kv_tokens - prompt
-        return cls(request, keys, min(allowed, capacity), allowed > capacity)
+        longest = min(info.max_seq_len, info.kv_tokens) - prompt
+        return cls(request, keys, min(allowed, capacity), allowed > capacity, longest)
+
+    def states(self, index: int, record: SampleRecord) -> tuple[Request, int]:
+        """A request for the hidden states of a stored sample, and how many are the prompt's."""
+        prompt, is_first = self.request.prompt, self.keys[index] == self.keys[0]
+        reported = len(prompt[self.request.logits_from :]) if is_first else 1
+        tokens: list[Any] = record.token_ids(self.longest)
+        request = Request(
+            prompt + tokens,
+            max_tokens=0,
+            hidden_layers=self.request.hidden_layers,
+            logits_from=len(prompt) - reported,
+        )
+        return request, reported
 
     def rest(self, index: int, record: SampleRecord) -> Request:
         """A request for what `record` lacks of one sample."""
@@ -153,6 +179,7 @@ class RepeatableRequest:
     def cut(self, record: SampleRecord, length: int) -> Request:
         """A request that computes nothing, but tells what text is held back after `length`."""
         changes: dict[str, Any] = {"n": 1, "resume": record.token_ids(length), **_NO_REPORT}
+        changes["hidden_layers"] = None
         if length < self.budget:
             changes["max_tokens"] = length
             if length < self.request.min_tokens:  # Stops do not count yet.

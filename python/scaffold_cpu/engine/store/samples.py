@@ -7,10 +7,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from scaffold_cpu._native import EngineError, Request
-from scaffold_cpu.records import GenerationStep
+from scaffold_cpu.records import GenerationStep, PromptReport
 
 from ..protocol import final_step
-from .record import CACHE_FULL, PromptReport, RepeatableRequest, SampleRecord
+from .record import CACHE_FULL, RepeatableRequest, SampleRecord
 
 
 @dataclass(eq=False)
@@ -24,17 +24,37 @@ class SharedSample:
     is_cancelled: bool = False
     """Whether that request is."""
     failure: GenerationStep | None = None
+    lacks_states: bool = False
+    """It came from the file, so its hidden states are computed before anybody reads it."""
+    prompt_states: int = 0
+    """How many of those are the prompt's."""
     saving: bool = False
     """Nobody hears of its end until that is stored, so a kill cannot lose a finished sample."""
     cursors: dict["Cursor", None] = field(default_factory=dict)
     fresh: set[int] = field(default_factory=set)
     """The positions that were generated, and that nobody has read yet. The rest are replays."""
 
+    def next_request(self, repeatable: RepeatableRequest, index: int) -> Request:
+        """For what it lacks. From now on, it counts as being computed."""
+        if self.lacks_states:
+            self.computing, self.prompt_states = repeatable.states(index, self.record)
+        else:
+            self.computing = repeatable.rest(index, self.record)
+        return self.computing
+
     def absorb(self, step: GenerationStep) -> bool:
         """Take in a computed step, and say whether the record should now be stored."""
         record = self.record
+        if self.lacks_states:
+            if step.prompt_hidden_states is not None:
+                record.add_states(step.prompt_hidden_states, self.prompt_states)
+                self.lacks_states = False
+            elif step.error is not None and not self.is_cancelled:
+                self.failure = step
+            self.computing, self.is_cancelled = None, False
+            return False
         if step.cached_tokens is not None:
-            report = PromptReport(step.cached_tokens, step.prompt_logprobs, step.context_logits)
+            report = PromptReport(*(getattr(step, name) for name in PromptReport._fields))
             record.report, step = record.report or report, replace(step, **PromptReport()._asdict())
         if step.token_id is not None:
             self.fresh.add(len(record.steps))
@@ -160,6 +180,8 @@ class SampleTable:
             return self._finish(cursor, final_step(replay.id, cursor.index))
         if cursor.index and not replay.begun:
             return
+        if sample.lacks_states:
+            return self._wait_for_engine(cursor)
         end = min(len(record.steps), repeatable.budget - 1, replay.wanted)
         while cursor.position < end:
             self._emit(cursor, record.steps[cursor.position])
@@ -171,13 +193,16 @@ class SampleTable:
             self._cut(cursor, record.steps[cursor.position], repeatable.budget)
         elif record.ending is not None and repeatable.ends_with(record.ending, cursor.position):
             self._finish(cursor, record.ending)
-        elif sample.failure is not None:
-            self._finish(cursor, sample.failure)
         else:
-            replay.runs_ahead = True
-            if sample.computing is None:
-                sample.computing = repeatable.rest(cursor.index, record)
-                self._order(sample.computing, sample)
+            self._wait_for_engine(cursor)
+
+    def _wait_for_engine(self, cursor: Cursor) -> None:
+        replay, sample = cursor.replay, cursor.sample
+        if sample.failure is not None:
+            return self._finish(cursor, sample.failure)
+        replay.runs_ahead = True
+        if sample.computing is None:
+            self._order(sample.next_request(replay.repeatable, cursor.index), sample)
 
     def _cut(self, cursor: Cursor, last: GenerationStep, length: int) -> None:
         cursor.last = last
@@ -218,9 +243,9 @@ class SampleTable:
         # Copies, since each caller may write to its own scores and logits.
         own: dict[str, Any] = {"top_logprobs": copy.copy(step.top_logprobs)}
         if not replay.begun and sample.record.report and step.finish_reason != "cancelled":
-            cached, scores, logits = sample.record.report
+            cached, scores, logits, states = sample.record.report
             scores = scores and list(map(dict, scores))
-            own |= PromptReport(cached, scores, copy.copy(logits))._asdict()
+            own |= PromptReport(cached, scores, copy.copy(logits), copy.copy(states))._asdict()
         self.steps.append(replace(step, request_id=replay.id, index=cursor.index, **own))
         if cursor.position in sample.fresh:
             sample.fresh.remove(cursor.position)

@@ -22,7 +22,7 @@ from scaffold_cpu.records import EngineStats, GenerationStep, ModelInfo
 from ..identity import Identity, LoadedModel
 from ..protocol import Engine, Outbox, final_step
 from .database import Database
-from .record import RepeatableRequest, SampleRecord
+from .record import KEY_BYTES, RepeatableRequest, SampleRecord
 from .samples import Cursor, Replay, SampleTable, SharedSample
 
 _JOIN_SECONDS = 10.0
@@ -142,18 +142,19 @@ class StoredEngine:
     def _look_up(
         self, repeatable: RepeatableRequest, samples: dict[bytes, SharedSample]
     ) -> Iterator[tuple[Request, SharedSample]]:
-        """Add the request's samples to `samples`, and give those that nobody has computed."""
+        """Add the request's samples to `samples`, and give those that need the engine."""
         for index, key in enumerate(repeatable.keys):
             if key in samples:
                 continue
             if (active := self._table.active.get(key)) is not None:
                 samples[key] = active
-            elif (record := self._database.read(key)) is not None:
-                samples[key] = SharedSample(key, record)
-            else:
-                request = repeatable.rest(index, SampleRecord())
-                samples[key] = SharedSample(key, SampleRecord(), request)
-                yield request, samples[key]
+                continue
+            record = self._database.read(key[:KEY_BYTES])
+            lacks_states = record is not None and bool(repeatable.request.hidden_layers)
+            sample = SharedSample(key, record or SampleRecord(), lacks_states=lacks_states)
+            samples[key] = sample
+            if record is None or lacks_states:
+                yield sample.next_request(repeatable, index), sample
 
     @contextmanager
     def _changing(self) -> Iterator[None]:
@@ -217,7 +218,7 @@ class StoredEngine:
             for sample in advanced:
                 table.serve_sample(sample)
         if finished:
-            self._database.write({sample.key: sample.record for sample in finished})
+            self._database.write({each.key[:KEY_BYTES]: each.record for each in finished})
             with self._changing():
                 for sample in finished:
                     sample.saving = False

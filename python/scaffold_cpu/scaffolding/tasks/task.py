@@ -112,6 +112,7 @@ class GenerationTask(Task):
     return_context_logits: bool | None = None
     # The first prompt position whose logits are wanted. What is before it can come from the cache.
     logits_from: int | None = field(default=None, kw_only=True)
+    hidden_layers: list[int] | None = field(default=None, kw_only=True)
     n: int = 1
     best_of: int | None = None
     suffix: str | None = None
@@ -127,6 +128,9 @@ class GenerationTask(Task):
     logprobs: list[dict[Any, Any]] | None = None
     cumulative_logprob: float | None = None
     context_logits: Any = None
+    # Arrays of (tokens, `hidden_layers`, hidden size), as in `CompletionOutput` and its result.
+    hidden_states: Any = field(default=None, kw_only=True, compare=False, repr=False)
+    prompt_hidden_states: Any = field(default=None, kw_only=True, compare=False, repr=False)
     customized_result_fields: dict[str, Any] = field(default_factory=dict)
     # A running total over every use of this object, with tokens that a cancel threw away.
     generated_tokens: int = 0
@@ -321,6 +325,8 @@ OUTPUT_FIELDS = (
     "logprobs",
     "cumulative_logprob",
     "context_logits",
+    "hidden_states",
+    "prompt_hidden_states",
     "was_greedy",
     "began_thinking",
     "thinking_split",

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from scaffold_cpu import LLM, EngineStats, GenerationStep, RequestError, SamplingParams, Tokenizer
 from scaffold_cpu.engine import EngineOptions, ModelName, brief_identity
 from scaffold_cpu.llm import Prompt
-from scaffold_cpu.records import checked_params, require_positive
+from scaffold_cpu.records import checked_params, no_states, require_positive, with_state
 from scaffold_cpu.text import ReplyParser, Split, prepare_chat
 
 from ..runtime.worker import logits_for
@@ -230,6 +230,7 @@ class _EngineGeneration(Generation):
         self.logprobs, self.cumulative_logprob = None if params.logprobs is None else [], 0.0
         self.request_id, self.prompt_tokens = str(request.id), request.prompt_tokens
         self._first_step = GenerationStep(request_id=request.id, index=0)
+        self._states = no_states(request.hidden_layers, worker.llm.model_info)
         self._reply_start, self._in_thinking = 0, request.begins_in_thinking
 
     @property
@@ -246,6 +247,7 @@ class _EngineGeneration(Generation):
             self.cumulative_logprob = (self.cumulative_logprob or 0.0) + (step.log_prob or 0.0)
             if token_ids and self.logprobs is not None:
                 self.logprobs.append(step.top_logprobs or {})
+            self._states = with_state(self._states, step)
             self.finish_reason, self.stop_reason = step.finish_reason, step.stop_reason
             self._reply_start = length + step.thinking if step.thinking else self._reply_start
             self._in_thinking, length = step.in_thinking, length + len(step.text)
@@ -290,6 +292,7 @@ class _EngineGeneration(Generation):
         task.was_greedy = request.is_greedy
         task.began_thinking = request.begins_in_thinking and not self._echoes
         task.context_logits = logits_for(task, first.context_logits)
+        task.hidden_states, task.prompt_hidden_states = self._states, first.prompt_hidden_states
         if first.prompt_logprobs is not None:
             task.customized_result_fields["prompt_logprobs"] = first.prompt_logprobs
 
