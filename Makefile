@@ -5,7 +5,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 # torch and the like stay out of the everyday environment.
 HEAVY_VENV := .venv-heavy
-TEST_EXTRAS := dev,eval,openai,server,mpi,ray
+TEST_EXTRAS := dev,eval,code,openai,server,mpi,ray
 HEAVY_EXTRAS := $(TEST_EXTRAS),compat
 # The same packages and features as `build`, or every dependency would be compiled again.
 RUST_TESTS := --release --locked --workspace --features faults

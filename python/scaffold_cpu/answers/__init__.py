@@ -1,8 +1,11 @@
 """Finding, comparing, counting and grading answers. docs/answers.md has the rules."""
 
+from .code import CODE_INSTRUCTION as CODE_INSTRUCTION
+from .code import program_in as program_in
 from .compare import Comparer as Comparer
 from .compare import SameAnswer as SameAnswer
 from .compare import same_value as same_value
+from .examples import examples_in as examples_in
 from .extract import FINAL_ANSWER_MARK as FINAL_ANSWER_MARK
 from .extract import FINISHED_ANSWER_LINE as FINISHED_ANSWER_LINE
 from .extract import ExtractAnswer as ExtractAnswer
@@ -19,12 +22,19 @@ from .grading import kind_of as kind_of
 from .math_verify_client import MathVerify as MathVerify
 from .math_verify_client import has_math_verify as has_math_verify
 from .numerals import plain_number as plain_number
+from .programs import PASSED as PASSED
+from .programs import UNSUPPORTED as UNSUPPORTED
+from .programs import first_failure as first_failure
+from .programs import require_monty as require_monty
+from .programs import run_program as run_program
+from .programs import run_tests as run_tests
 from .questions import kind_asked as kind_asked
 from .questions import lettered_options as lettered_options
 from .spelling import spelt_json as spelt_json
 from .votes import AnswerGroup as AnswerGroup
 from .votes import CallExtractor as CallExtractor
 from .votes import Calls as Calls
+from .votes import CodeExtractor as CodeExtractor
 from .votes import get_digit_majority_vote_result as get_digit_majority_vote_result
 from .votes import get_majority_result as get_majority_result
 from .votes import may_be_slow as may_be_slow

@@ -9,7 +9,7 @@ from .prose import opening_verdict, stated
 from .questions import allows_any_order, lettered_options
 from .spelling import has_prose, read
 
-KINDS = ("number", "letter", "word", "date", "json")
+KINDS = ("number", "letter", "word", "date", "json", "code")
 _KIND_OF_SORT = {"expression": "number", "time": "number"}
 
 

@@ -6,9 +6,11 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from json import dumps
 from typing import Any
+from zlib import crc32
 
 from scaffold_cpu.text import PreparedChat
 
+from .code import program_in
 from .compare import Comparer, SameAnswer
 from .extract import Extractor, ballot, extract_answer_from_boxed
 from .spelling import read, spelt_json
@@ -39,6 +41,19 @@ class CallExtractor(Extractor):
         parser = self._replies.new_parser()
         parser.feed(reply, [], final=True)
         return Calls.of(parser.tool_calls) if parser.tool_calls else ballot(reply, question)
+
+
+class CodeExtractor(Extractor):
+    """Where a question's kind is code, a reply votes for its very program."""
+
+    def __call__(self, reply: str, question: str = "") -> str | None:
+        if self.function or self.kinds.get(question) != "code":
+            return super().__call__(reply, question)
+        program = program_in(reply, question)
+        return program and Calls(f"program {crc32(ascii(program).encode()):08x}")
+
+    def before_the_cut(self, reply: str) -> str:
+        return reply if "code" in self.kinds.values() else super().before_the_cut(reply)
 
 
 def _spelt(call: Any) -> str:

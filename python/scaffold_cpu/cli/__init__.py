@@ -12,13 +12,13 @@ from collections.abc import Sequence
 
 from scaffold_cpu import __version__, _native
 
-from . import ask, chat, evaluate, run, serve, view
+from . import ask, chat, evaluate, fit, run, serve, view
 from .options import DEFAULT_MODEL
 from .terminal import Parser, run_reporting_mistakes
 
 __all__ = ["main"]
 
-_SUBCOMMANDS = (ask, chat, evaluate, view, serve, run)
+_SUBCOMMANDS = (ask, chat, evaluate, fit, view, serve, run)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -31,7 +31,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     subparsers.add_parser("info", help=summary, description=summary).set_defaults(handler=_info)
     args = parser.parse_args(argv)
     # `python -m` looks for a user's modules in the current folder, but a console script does not.
-    names_module = any(":" in str(getattr(args, option, "")) for option in ("strategy", "grader"))
+    naming = ("strategy", "grader", "extractor", "option", "sweep")
+    names_module = any(":" in str(getattr(args, option, "")) for option in naming)
     if names_module and os.getcwd() not in sys.path:
         sys.path.insert(0, os.getcwd())
     return run_reporting_mistakes(lambda: args.handler(args))

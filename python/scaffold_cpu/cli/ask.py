@@ -12,7 +12,17 @@ from typing import Any
 
 from tqdm import tqdm
 
-from scaffold_cpu.answers import ballot, kind_asked, kind_of
+from scaffold_cpu.answers import (
+    CODE_INSTRUCTION,
+    PASSED,
+    ballot,
+    examples_in,
+    first_failure,
+    kind_asked,
+    kind_of,
+    program_in,
+    run_tests,
+)
 from scaffold_cpu.records import printable
 from scaffold_cpu.scaffolding import (
     ModelWorker,
@@ -51,25 +61,29 @@ def add_parser(subparsers: options.Subparsers) -> None:
     options.add_chat_options(parser)
     options.add_sampling_options(parser)
     options.add_engine_options(parser)
-    parser.set_defaults(handler=_ask, model=options.DEFAULT_MODEL)
+    parser.set_defaults(handler=_ask, strategy=None, model=options.DEFAULT_MODEL)
 
 
 def _ask(args: argparse.Namespace) -> None:
     question = sys.stdin.read() if args.question == "-" else args.question
     if not question.strip():
         raise ValueError("the question is empty")
+    if args.strategy is None:
+        args.strategy = "best-of-n" if "scorer" in dict(args.option or ()) else "vote"
     setup = options.setup_of(args, "raw" if args.raw else "chat")
     question = question if args.raw else question.strip()
     is_open = not args.raw and kind_asked(question) == "prose"
     # More samples of a reply with nothing to count would only cost time.
     is_default = args.strategy == "vote" and args.samples is None
     strategy = setup.varied(samples=1 if is_open and is_default else None)
+    if strategy.runs_tests and not examples_in(question).tests:
+        raise ValueError("the question shows no tests: add some, such as assert f(2) == 4")
+    asked = question if is_open else f"{_INSTRUCTION}\n\n{question}"
+    asked = f"{question}\n\n{CODE_INSTRUCTION}" if strategy.runs_tests else asked
     if args.view:
         check_page_path(args.view)
     with setup.worker() as worker, ScaffoldingLlm(*setup.build(strategy, worker)) as llm:
-        chat = [
-            {"role": "user", "content": question if is_open else f"{_INSTRUCTION}\n\n{question}"}
-        ]
+        chat = [{"role": "user", "content": asked}]
         prompt = setup.prompt(worker.tokenizer, question if args.raw else chat, question.strip())
         started = time.perf_counter()
         result = llm.generate_async(prompt)
@@ -107,7 +121,21 @@ def _ask(args: argparse.Namespace) -> None:
         "isa": stats.isa,
         "num_threads": stats.num_threads,
     }
+    if strategy.runs_tests:
+        report |= _tested(program_in(split.reply, question), examples_in(question).tests)
     print(json.dumps(report, default=str) if args.json else printable("\n".join(_lines(report))))
+
+
+def _tested(program: str | None, tests: tuple[str, ...]) -> dict[str, Any]:
+    outcomes = run_tests(program, tests)
+    failure = first_failure(outcomes)
+    return {
+        "answer": program,
+        "nothing_to_count": False,
+        "tests": len(tests),
+        "tests_passed": sum(each.status == PASSED for each in outcomes),
+        "failure": failure and f"{failure.status}: {failure.detail}",
+    }
 
 
 def _are_fragments(metadata: dict[str, Any], question: str) -> bool:
@@ -139,13 +167,17 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
         yield "Thinking:"
         yield textwrap.indent(report["thinking"], "  | ", lambda line: True)
         yield ""
-    yield report["reply"].strip()
+    yield "tests" in report and report["answer"] or report["reply"].strip()
     if report["cut_off_thinking"]:
         yield "[cut off while thinking: raise --max-tokens, or set a lower --max-thinking-tokens]"
     elif report["finish_reason"] == "length":
         yield "[cut off at the token limit: see --max-tokens]"
     yield ""
-    if report["nothing_to_count"]:
+    if "tests" in report:
+        yield "It passes {tests_passed} of the question's {tests} tests.".format_map(report)
+        if report["failure"]:
+            yield report["failure"]
+    elif report["nothing_to_count"]:
         yield "There was nothing to count: the question has no short answer, so this is one reply."
     else:
         yield from _method_lines(report["metadata"])

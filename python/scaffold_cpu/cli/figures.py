@@ -1,9 +1,7 @@
 """A comparison of runs, as text and as a chart of accuracy against tokens."""
 
 import io
-import os
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from importlib.util import find_spec
 from itertools import cycle
 from pathlib import Path
@@ -11,6 +9,8 @@ from typing import Any
 
 from scaffold_cpu.evaluation import CONFIDENCE, Comparison, CurvePoint, Pair, Summary
 from scaffold_cpu.records import FileError, opening
+
+from .terminal import check_output
 
 _INTERVAL = f"{CONFIDENCE:.0%} interval"
 _VALUE_COLUMNS = 60
@@ -54,6 +54,11 @@ def _cut_samples(summaries: Sequence[Summary]) -> Iterator[str]:
             yield f"{summary.name}: {summary.truncated_samples} {of_all} hit the token limit"
         if count := summary.samples_ended_in_thinking:
             yield f"{summary.name}: {count} {of_all} ended in their thinking, with no answer"
+        if count := summary.unsupported_samples:
+            yield (
+                f"{summary.name}: {count} {of_all} need what Monty lacks, and count as not right; "
+                f"{summary.unsupported} of these unsupported ones were chosen"
+            )
 
 
 def _curve(curve: Sequence[CurvePoint]) -> str:
@@ -99,20 +104,11 @@ def _table(rows: Sequence[Sequence[str]]) -> str:
 
 def check_plot_path(path: Path, in_use: Mapping[Path, str]) -> None:
     """Refuse now what would fail after the whole evaluation. `in_use` names the run's files."""
-    for other, role in in_use.items():
-        if _same_file(path, other):
-            raise FileError(path, f"the plot would overwrite {role}")
     if find_spec("matplotlib") is None:
         raise ImportError('matplotlib is missing. It is in the eval extra: pip install ".[eval]"')
     if path.suffix.lower() not in _SUFFIXES:
         raise FileError(path, f"the name of a plot must end in {', '.join(_SUFFIXES)}")
-    with opening(path):
-        if not path.parent.is_dir():
-            raise FileError(path, "its folder does not exist")
-        existed = path.exists()
-        path.open("ab").close()
-        if not existed:
-            path.resolve().unlink()
+    check_output(path, "the plot", in_use)
 
 
 def draw_comparison(comparison: Comparison, path: Path) -> None:
@@ -186,9 +182,3 @@ def _draw_run(
 def _legible(name: str) -> str:
     """XML has no way to hold control characters, nor the halves that stand for a bad byte."""
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in name)
-
-
-def _same_file(a: Path, b: Path) -> bool:
-    with suppress(OSError):
-        return a.samefile(b)
-    return os.path.realpath(a) == os.path.realpath(b)

@@ -138,7 +138,7 @@ def add_strategy_options(parser: argparse.ArgumentParser, *, default: str | None
         "--strategy",
         default=default,
         metavar="NAME",
-        help=f"{', '.join(STRATEGY_NAMES)}, or your own module:factory (default: %(default)s)",
+        help=f"{', '.join(STRATEGY_NAMES)}, or your own module:factory (default: {default})",
     )
     group.add_argument(
         "--samples",
@@ -147,7 +147,9 @@ def add_strategy_options(parser: argparse.ArgumentParser, *, default: str | None
         help=f"how many samples to draw ({SAMPLES_HELP})",
     )
     group.add_argument(
-        "--reward-model", metavar="MODEL", help="the scorer: a reward model, or a chat model to ask"
+        "--reward-model",
+        metavar="MODEL",
+        help="the scorer: a probe, a reward model or a chat model",
     )
     group.add_argument(
         "--option",

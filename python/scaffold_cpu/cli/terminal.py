@@ -4,12 +4,13 @@ import argparse
 import os
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
 from scaffold_cpu import EngineError, ModelLoadError
-from scaffold_cpu.records import printable
+from scaffold_cpu.records import FileError, opening, printable
 from scaffold_cpu.scaffolding import TaskError
 
 # Anything else is a bug, ours or in a user's controller, and keeps its traceback.
@@ -23,6 +24,26 @@ _FORMAT_WARNING = warnings.formatwarning
 
 def one_line(text: str) -> str:
     return printable(" ".join(text.split()))
+
+
+def check_output(path: Path, what: str, in_use: Mapping[Path, str]) -> None:
+    """Refuse now what would fail, or destroy one of the files `in_use`, after all the work."""
+    for other, role in in_use.items():
+        if _same_file(path, other):
+            raise FileError(path, f"{what} would overwrite {role}")
+    with opening(path):
+        if not path.parent.is_dir():
+            raise FileError(path, "its folder does not exist")
+        existed = path.exists()
+        path.open("ab").close()
+        if not existed:
+            path.resolve().unlink()
+
+
+def _same_file(a: Path, b: Path) -> bool:
+    with suppress(OSError):
+        return a.samefile(b)
+    return os.path.realpath(a) == os.path.realpath(b)
 
 
 def _format_warning(message: Warning | str, category: Any, filename: str, *rest: Any) -> str:

@@ -18,11 +18,11 @@ from scaffold_cpu.answers import lettered_options
 Cells = Mapping[str, Any]
 
 # Both lists are in order of preference.
-QUESTION_NAMES = (
+QUESTION_NAMES: tuple[str, ...] = (
     *("question", "problem", "question_text", "prompt", "query", "instruction"),
     *("input", "inputs", "content", "ctx", "goal", "sentence"),
 )
-ANSWER_NAMES = (
+ANSWER_NAMES: tuple[str, ...] = (
     *("answer", "final_answer", "answerkey", "answer_key", "correct_answer", "correct answer"),
     *("expected_answer", "target", "ground_truth", "gold", "label", "correct", "expected"),
     *("reference", "solution", "output", "answers", "golden_answers"),
@@ -39,7 +39,7 @@ _ONE_A_COLUMN = (
     *("", "option", "option_", "option ", "choice", "choice_", "choice "),
     *("answer", "op", "sol"),
 )
-_WRONG_OPTION = re.compile(r"(?:distractor|incorrect[ _]answer)[ _]?\d")
+WRONG_OPTION = re.compile(r"(?:distractor|incorrect[ _]answer)[ _]?\d")
 _STRING = re.compile(r"""(?:'(?:[^'\\]|\\.)*'?|"(?:[^"\\]|\\.)*"?)(\s+(?=['"]))?""")
 _LABELLED = re.compile(r"\(?([A-Za-z]) ?(?:\)|[.:] )\s*(.*)", re.DOTALL)
 
@@ -166,7 +166,7 @@ def _in_columns(cells: Cells, columns: Sequence[str], labels: str = "") -> Choic
 
 
 def _right_among_wrong(cells: Cells, question: str) -> Choices | None:
-    wrong = [name for name in cells if _WRONG_OPTION.fullmatch(name)]
+    wrong = [name for name in cells if WRONG_OPTION.fullmatch(name)]
     right = [name for name in cells if re.fullmatch(r"correct[ _]answer", name)][:1]
     if not wrong or not right:
         return None

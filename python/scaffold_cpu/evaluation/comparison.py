@@ -9,7 +9,7 @@ from typing import Any
 
 from .figures import CurvePoint, Summary, curve_of, summarise
 from .records import Run, differences
-from .results_file import read_run
+from .results_file import read_runs
 
 _log = logging.getLogger(__name__)
 
@@ -48,8 +48,7 @@ def compare(runs: Mapping[str, Run] | Iterable[Run | str | PathLike[str]]) -> Co
 
     A run goes by its strategy. Its key or file is added where that would not tell it apart.
     """
-    if not (keyed := _by_key(runs)):
-        raise ValueError("there are no runs to compare")
+    keyed = read_runs(runs)
     models = {str(run.settings.get("model")) for run in keyed.values()}
     names_suffice = len({run.name for run in keyed.values()}) == len(keyed) and len(models) == 1
     named = {
@@ -70,15 +69,6 @@ def sign_test(wins: int, losses: int) -> float:
         tail += ways
         ways = ways * (tosses - heads) // (heads + 1)
     return min(1.0, 2 * tail / (1 << tosses))
-
-
-def _by_key(runs: Any) -> dict[str, Run]:
-    if isinstance(runs, Mapping):
-        return dict(runs)
-    return dict(
-        (f"run {number}", each) if isinstance(each, Run) else (str(each), read_run(each))
-        for number, each in enumerate([runs] if isinstance(runs, str | PathLike) else runs, start=1)
-    )
 
 
 def with_common_fingerprints(runs: Mapping[str, Run]) -> Mapping[str, Run]:

@@ -20,7 +20,7 @@ from scaffold_cpu.engine import EngineOptions, default_store_path
 from scaffold_cpu.records import plain, printable, require_positive
 from scaffold_cpu.scaffolding import DEFAULT_SAMPLES, ModelWorker, Setup, check_seed
 
-from .figures import POOLED, CurvePoint, Summary, curve_of, summarise
+from .figures import CurvePoint, Summary, curve_of, pooled, summarise
 from .grader import Grader, is_built_in
 from .problems import Problem, Problems, read_problems, unseen_text
 from .prompts import PromptFormat
@@ -124,12 +124,12 @@ def evaluate(
         answer_column=answer_column,
         encoding=encoding,
         template=prompt_template,
-    )
-    prompts = PromptFormat(
-        prompt_template, [] if shots is None else read(shots), raw=raw, system=system
+        is_code=None if grader == "auto" else grader == "code",
     )
     # A user's grader may go by any columns, or by none.
     listed = read(problems, needs_answer=is_built_in(grader))
+    solved, is_code = [] if shots is None else read(shots), all(each.tests for each in listed)
+    prompts = PromptFormat(prompt_template, solved, raw=raw, system=system, is_code=is_code)
     grading = Grader(listed, grader, extractor, marks_answers=prompts.marks_answers)
     counts = _counts(samples)
     engine = EngineOptions.of(
@@ -149,7 +149,7 @@ def evaluate(
         system=system,
         think=think,
     )
-    fewer = [] if strategy in POOLED else counts[:-1]
+    fewer = [] if pooled({"strategy": strategy, "options": options}) else counts[:-1]
     strategies = [setup.varied(samples=count) for count in (None, *fewer)]
     largest = strategies[0].samples
     grading.warns_of_votes = strategies[0].counts_votes
@@ -220,7 +220,8 @@ def _printout(mapping: Mapping[str, Any], first: Problem, prompts: PromptFormat)
     yield "Kinds of answer: " + ", ".join(f"{n:,} {kind}" for kind, n in mapping["kinds"].items())
     yield "The first problem, as the model gets it:"
     yield textwrap.indent(prompts.preview(first), "  | ", lambda line: True)
-    yield f"Its reference: {' or '.join(map(final_reference, first.references)):.200}\n"
+    references = " or ".join(map(final_reference, first.references))
+    yield "Its tests grade it.\n" if first.tests else f"Its reference: {references:.200}\n"
 
 
 def _counts(samples: int | Iterable[int] | None) -> list[int]:

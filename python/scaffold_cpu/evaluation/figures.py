@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from math import comb, fsum
@@ -12,9 +12,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from scaffold_cpu.answers import UNSUPPORTED
+
 from .records import Result, Run, Sample
 
 CONFIDENCE = 0.95
+_Z = NormalDist().inv_cdf((1 + CONFIDENCE) / 2)
 # Counting takes time that grows with a power of the pool, so larger votes are drawn at random.
 _LARGEST_EXACT_POOL = 64
 _DRAWS = 2000
@@ -40,6 +43,9 @@ class Summary:
     total_samples: int | None
     truncated_samples: int | None
     samples_ended_in_thinking: int | None
+    # Chosen programs, and samples, that needed what Monty lacks. They count as not right.
+    unsupported: int = 0
+    unsupported_samples: int = 0
 
 
 def summarise(name: str, results: Sequence[Result]) -> Summary:
@@ -64,17 +70,32 @@ def summarise(name: str, results: Sequence[Result]) -> Summary:
         total_samples=len(samples) if kept else None,
         truncated_samples=sum(each.truncated for each in samples) if kept else None,
         samples_ended_in_thinking=sum(each.ended_in_thinking for each in samples) if kept else None,
+        unsupported=sum(map(_is_unsupported, results)),
+        unsupported_samples=sum(map(_is_unsupported, samples)),
     )
+
+
+def _is_unsupported(graded: Result | Sample) -> bool:
+    return graded.failure is not None and graded.answer == UNSUPPORTED
 
 
 def wilson_interval(successes: float, trials: int) -> tuple[float, float]:
     """Unlike the normal approximation, it holds for few trials and for rates near 0 or 1."""
-    z = NormalDist().inv_cdf((1 + CONFIDENCE) / 2)
-    failures = max(trials - successes, 0)
+    z, failures = _Z, max(trials - successes, 0)
     centre = (successes + z**2 / 2) / (trials + z**2)
     radius = z * math.sqrt(successes * failures / trials + z**2 / 4) / (trials + z**2)
     # At the two ends the bound is exact, and rounding must not move it past the rate.
     return (centre - radius if successes else 0.0, centre + radius if failures else 1.0)
+
+
+def mean_and_interval(
+    by_problem: Iterable[Sequence[float]], within: tuple[float, float]
+) -> tuple[float, tuple[float, float]]:
+    """A problem's values are averaged first, since they are not independent of each other."""
+    means = np.array([fmean(values) for values in by_problem])
+    radius = _Z * means.std(ddof=1) / math.sqrt(len(means))
+    low, high = np.clip([means.mean() - radius, means.mean() + radius], *within)
+    return float(means.mean()), (float(low), float(high))
 
 
 def _total(counts: Iterable[int | None]) -> int | None:
@@ -129,7 +150,7 @@ def _with_fewer(run: Run, result: Result, count: int) -> _Figures | None:
     for trial in result.trials:
         if trial.samples == count:
             return _Figures(trial.correct, trial.any_correct, trial.tokens, trial.prefill_tokens)
-    chance, pool = POOLED.get(str(run.settings.get("strategy"))), result.samples
+    chance, pool = pooled(run.settings), result.samples
     if chance is None or len(pool) < count:
         return None
     # The prompt is computed once for any number of samples, but each sample is scored.
@@ -194,8 +215,12 @@ def vote_of(pool: Sequence[Sample], k: int) -> float:
     return min(chance, 1.0)
 
 
-# The built-in methods whose samples are independent and whole, so that one pool serves every count.
-POOLED = {"vote": vote_of, "best-of-n": best_of}
+def pooled(settings: Mapping[str, Any]) -> Callable[[Sequence[Sample], int], float] | None:
+    """One of those, if the method's samples are independent and whole, so one pool serves all."""
+    options = settings.get("options")
+    if isinstance(options, Mapping) and options.get("scorer") == "tests":
+        return None  # A program's score depends on the others that agree with it.
+    return {"vote": vote_of, "best-of-n": best_of}.get(str(settings.get("strategy")))
 
 
 @lru_cache(maxsize=4096)

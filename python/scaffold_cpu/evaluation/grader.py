@@ -1,26 +1,27 @@
 """How a run finds answers and judges them: by our rules, or by the user's functions."""
 
-import inspect
 import json
 import logging
-import re
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import suppress
-from functools import partial
 from typing import Any, NamedTuple
 
 from scaffold_cpu.answers import (
     KINDS,
+    PASSED,
+    CodeExtractor,
     Comparer,
-    Extractor,
     MathVerify,
+    first_failure,
     has_math_verify,
     is_accepted,
     kind_of,
+    program_in,
+    require_monty,
+    run_tests,
     spelt_json,
 )
-from scaffold_cpu.scaffolding import load_function, source_digest
+from scaffold_cpu.scaffolding import UsersFunction, source_digest, users_function
 from scaffold_cpu.text import Split
 
 from .problems import Problem
@@ -28,12 +29,13 @@ from .problems import Problem
 _log = logging.getLogger(__name__)
 
 GRADER_NAMES = ("auto", *KINDS)
-UsersFunction = str | Callable[..., Any]
 
 
 class Verdict(NamedTuple):
     answer: str
     correct: bool
+    failure: str | None = None
+    """The test that a program failed, and how."""
 
 
 class Grader:
@@ -52,16 +54,23 @@ class Grader:
         self.settings: dict[str, Any] = {"grader": self._kind, "grader_source": None}
         """Results from before and after an edit of a user's function must not be mixed."""
         if not is_built_in(grader):
-            self._kind, self._function = "auto", self._load("grader", grader, "row", "text")
+            self._kind, self._function = (
+                "auto",
+                self._load(grader, "grader", ("row", "text"), GRADER_NAMES),
+            )
         if extractor is not None:
-            extract = self._load("extractor", extractor, "text")
+            extract = self._load(extractor, "extractor", ("text",))
         self.warns_of_votes = False
         self._math_verify = MathVerify(warn_if_missing=True)
         self.same_answer = Comparer(self._math_verify, as_words=self._kind == "word")
         kinds = {each.asked: self.kind(each) for each in problems if each.answer}
-        self.extractor = Extractor(kinds, marks_answers, extract)
+        if any(each.tests for each in problems):
+            require_monty()
+        self.extractor = CodeExtractor(kinds, marks_answers, extract)
 
     def kind(self, problem: Problem) -> str:
+        if problem.tests:
+            return "code"
         if self._kind != "auto" or not problem.answer:
             return self._kind
         return kind_of(problem.references[0], problem.asked)
@@ -69,6 +78,12 @@ class Grader:
     def grade(self, problem: Problem, text: Split) -> Verdict:
         if text.unfinished:
             return Verdict("", False)
+        if problem.tests:
+            code = self.extractor.function(text.reply) if self.extractor.function else text.reply
+            failure = first_failure(run_tests(program_in(code or "", problem.asked), problem.tests))
+            return (
+                Verdict(failure.status, False, failure.detail) if failure else Verdict(PASSED, True)
+            )
         answer = self.extractor.find(text.reply, problem.asked)
         if self._function:
             with self._lock:
@@ -83,30 +98,15 @@ class Grader:
     def digest(self, problem: Problem) -> str:
         """Of what decides a verdict, beyond the settings and the problem's fingerprint."""
         row = dict(problem.row) if self._function else None
-        parts = [problem.references, self.kind(problem), row, has_math_verify()]
+        parts = [problem.references, self.kind(problem), row, has_math_verify(), *problem.tests]
         return source_digest(json.dumps(parts, default=str, skipkeys=True).encode())
 
     def close(self) -> None:
         self._math_verify.close()
 
-    def _load(self, role: str, given: UsersFunction, *parameters: str) -> Callable[..., Any]:
-        if callable(given):
-            inner = given.func if isinstance(given, partial) else given
-            owner = inner if hasattr(inner, "__qualname__") else type(inner)
-            name = f"{owner.__module__}:{owner.__qualname__}"
-            function, digest = given, source_digest(_description(given, set()).encode()) or None
-        else:
-            others = GRADER_NAMES if role == "grader" else ["file.py:function"]
-            name, (function, digest) = (
-                given,
-                load_function(given, role, [*others, "module:function"]),
-            )
-        self.settings |= {role: name, f"{role}_source": digest}
-        try:
-            inspect.signature(function).bind(*parameters)
-        except TypeError as error:
-            call = f"{role}({', '.join(parameters)})"
-            raise ValueError(f"cannot call {name} as {call}: {error}") from None
+    def _load(self, given: UsersFunction, role: str, *how: Any) -> Callable[..., Any]:
+        function, settings = users_function(given, role, *how)
+        self.settings |= settings
         return function
 
     def _users_verdict(self, outcome: Any, answer: Any) -> Verdict:
@@ -126,34 +126,3 @@ class Grader:
 
 def is_built_in(grader: UsersFunction) -> bool:
     return grader in (*GRADER_NAMES, "expression")
-
-
-def _description(value: Any, seen: set[int]) -> str:
-    """A function's source, with the constants and the helpers of its module that it uses."""
-    if isinstance(value, str | bytes | int | float | re.Pattern | None):
-        return repr(value)
-    if isinstance(value, tuple):
-        return str([_description(each, seen) for each in value])
-    if isinstance(value, partial):
-        bound = json.dumps([value.args, value.keywords], default=lambda _: "", skipkeys=True)
-        return _description(value.func, seen) + bound
-    if not callable(value) or id(value) in seen:
-        return ""  # Mutable values are left out: they may be logs or caches.
-    seen.add(id(value))
-    source = ""
-    with suppress(OSError, TypeError):
-        source = inspect.getsource(value if hasattr(value, "__qualname__") else type(value))
-    if not inspect.isfunction(value):
-        return source
-    codes, names = [value.__code__], set[str]()
-    for code in codes:  # A comprehension has code of its own.
-        names.update(code.co_names)
-        codes += filter(inspect.iscode, code.co_consts)
-    used = [value.__globals__.get(name) for name in sorted(names)]
-    own = [
-        each
-        for each in used
-        if not callable(each) or getattr(each, "__module__", None) == value.__module__
-    ]
-    closed = inspect.getclosurevars(value).nonlocals.values()
-    return source + _description((*own, *closed, value.__defaults__), seen)

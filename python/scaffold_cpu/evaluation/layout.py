@@ -3,15 +3,17 @@
 import logging
 import math
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from scaffold_cpu.answers import PASSED
 from scaffold_cpu.records import FileError
 
 from . import columns
+from .code_problems import TEST_NAMES, CodeTests, is_published_code, tests_in
 from .columns import WHOLE_PROBLEM, Choices, column_name, first_of, options_in, text_of
 from .tables import Row
 
@@ -40,6 +42,7 @@ class DividedRow:
     question: str
     answer: str
     options: Choices | None
+    tests: CodeTests | None = None
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,8 @@ class ColumnMapping:
     answer_column: str | None = None
     template: str | None = None
     needs_answer: bool = True
+    is_code: bool | None = False
+    """None leaves it to each row's columns."""
 
     @cached_property
     def placeholders(self) -> list[str]:
@@ -61,17 +66,25 @@ class ColumnMapping:
     def _shows_question(self) -> bool:
         return any(name in self.placeholders for name in WHOLE_PROBLEM)
 
-    @cached_property
-    def _names(self) -> tuple[Sequence[str], Sequence[str]]:
-        """Those that the question's column may have, and the answer's."""
+    def _has_tests(self, names: Collection[str]) -> bool:
+        if self.is_code is None:
+            has_answer = self.answer_column or first_of(columns.ANSWER_NAMES, names)
+            return is_published_code(names) and not has_answer
+        return self.is_code
+
+    def _names(self, names: Collection[str]) -> tuple[Sequence[str], Sequence[str]]:
+        """Those that the question's column may have, and the answer's, in a row with `names`."""
         question, answer = self.question_column, self.answer_column
+        questions, answers = columns.QUESTION_NAMES, columns.ANSWER_NAMES
+        if self._has_tests(names):
+            questions, answers = (*questions, "text"), (*TEST_NAMES, "answer")
         return (
-            [column_name(question)] if question else columns.QUESTION_NAMES,
-            [column_name(answer)] if answer else columns.ANSWER_NAMES,
+            [column_name(question)] if question else questions,
+            [column_name(answer)] if answer else answers,
         )
 
     def is_header(self, header: Iterable[str]) -> bool:
-        names, (questions, answers) = set(header), self._names
+        questions, answers = self._names(names := set(header))
         has_answer = first_of(answers, names) or not (self.needs_answer or self.answer_column)
         return bool(has_answer and first_of((*questions, *self.placeholders), names))
 
@@ -133,7 +146,7 @@ class ColumnMapping:
         def refuse(cause: str) -> FileError:
             return FileError(source, cause, row.line, row.item)
 
-        names, (questions, answers) = [column_name(name) for name, _ in row.cells], self._names
+        questions, answers = self._names(names := [column_name(name) for name, _ in row.cells])
         cells = {name: cell for name, (_, cell) in zip(names, row.cells, strict=True)}
         answer = first_of(answers, filled & cells.keys()) or first_of(answers, names)
         question = first_of(questions, cells.keys() - {answer})
@@ -158,6 +171,11 @@ class ColumnMapping:
         for name, value in ((question, asked), (answer if self.needs_answer else None, given)):
             if name and not text_of(value):
                 raise refuse(f"the {name} is empty")
+        if answer and self._has_tests(names):
+            if not (tests := tests_in(cells, answer, text_of(asked))).all:
+                raise refuse(f"the {answer} is empty")
+            whole = "\n".join(filter(None, [text_of(asked), tests.shown]))
+            return DividedRow(row, cells, question, answer, whole, PASSED, None, tests)
         others = {name: cell for name, cell in cells.items() if name != answer or "correct" in name}
         chosen = [column_name(name) for name in (self.choices_column or "").split(",") if name]
         if chosen != ["none"] and (missing := set(chosen) - filled):

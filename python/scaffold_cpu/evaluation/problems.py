@@ -5,6 +5,7 @@ import json
 import logging
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
@@ -21,7 +22,16 @@ from scaffold_cpu.answers import (
 )
 from scaffold_cpu.records import FileError
 
-from .columns import ANSWER_NAMES, answer_letters, by_name, literal, text_of, with_floats
+from .columns import (
+    ANSWER_NAMES,
+    WRONG_OPTION,
+    answer_letters,
+    by_name,
+    column_name,
+    literal,
+    text_of,
+    with_floats,
+)
 from .layout import ColumnMapping, DividedRow, Layout
 from .tables import read_rows, rows_of_dicts
 
@@ -31,6 +41,7 @@ Problems = str | PathLike[str] | Iterable[Mapping[str, Any]]
 
 # A reference with more words than this is a worked solution whose answer was not found.
 _MOST_WORDS = 30
+_IDENTIFIERS = ("id", "task_id", "entry_point")
 _UNCLEAR_DATE = re.compile(r"(?:(?:0?[1-9]|1[0-2])[/.]){2}\d{4}")
 _DECIMAL_COMMA = re.compile(r"[-+]?(\d+|[1-9]\d{0,2}([.\s']\d{3})+),\d+")
 _SURE_COMMA = re.compile(r".*,(?:\d\d?|\d{4,})")
@@ -58,6 +69,21 @@ class Problem:
     # Each of these is a right answer.
     references: tuple[str, ...] = field(default=(), kw_only=True, compare=False)
     layout: Layout | None = field(default=None, kw_only=True, compare=False, repr=False)
+    # If it asks for code: the snippets that must run after it. Its `answer` is that they pass.
+    tests: tuple[str, ...] = field(default=(), kw_only=True)
+
+    @property
+    def visible(self) -> dict[str, Any]:
+        """The columns that a method may see. Any other might give the answer away."""
+        it = self.layout
+        shown = {*_IDENTIFIERS, *((*it.question, *it.choices, *it.template) if it else ())}
+        shown -= set(it.answer if it else ())
+        # Of a right answer among distractors, the wrong ones would tell which it is.
+        return {
+            name: deepcopy(cell)
+            for name, cell in self.row.items()
+            if column_name(name) in shown and not WRONG_OPTION.fullmatch(column_name(name))
+        }
 
     @property
     def asked(self) -> str:
@@ -118,13 +144,15 @@ def read_problems(
 
 def unseen_text(problems: Iterable[Problem]) -> list[str]:
     """The columns that hold words, are not shown to the model, and are not named for an answer."""
-    cells = ((p.layout, *cell) for p in problems for cell in by_name(p.row).items())
+    cells = ((p.layout, *cell) for p in problems if not p.tests for cell in by_name(p.row).items())
     unseen = (n for it, n, value in cells if it and n in it.not_shown and " " in text_of(value))
     return [name for name in dict.fromkeys(unseen) if name not in ANSWER_NAMES]
 
 
 def _accepted(parts: DividedRow, *, is_csv: bool) -> tuple[str, ...]:
     """The answers of a reference that lists several, each of which is right."""
+    if parts.tests:
+        return ()
     value = literal(parts.answer) if is_csv else parts.cells.get(parts.answer_column or "")
     if isinstance(value, Mapping):  # As TriviaQA and SQuAD give them.
         value = value.get("aliases") or "answer_start" in value and value.get("text")
@@ -211,7 +239,7 @@ def _problem(
     return Problem(
         question=question,
         answer=answer,
-        solution=letter or (accepted[0] if accepted else parts.answer),
+        solution=parts.tests.solution if parts.tests else letter or (*accepted, parts.answer)[0],
         line=line,
         item=item,
         row={name: with_floats(value) for name, value in pairs},
@@ -219,6 +247,7 @@ def _problem(
         bare=(parts.question, _last_answer(cell)),
         references=references,
         layout=layout,
+        tests=parts.tests.all if parts.tests else (),
     )
 
 

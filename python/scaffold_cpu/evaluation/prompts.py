@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from scaffold_cpu.answers import FINAL_ANSWER_MARK, FINISHED_ANSWER_LINE
+from scaffold_cpu.answers import CODE_INSTRUCTION, FINAL_ANSWER_MARK, FINISHED_ANSWER_LINE
 from scaffold_cpu.scaffolding import source_digest
 
 from .columns import WHOLE_PROBLEM, column_name, placeholders, with_newlines
@@ -34,8 +34,11 @@ class PromptFormat:
         *,
         raw: bool,
         system: str | None = None,
+        is_code: bool = False,
     ) -> None:
-        if template is None:
+        if template is None and is_code:
+            template = "{question}\n" if raw else "{question}\n\n" + CODE_INSTRUCTION
+        elif template is None:
             template = QUESTION_AND_ANSWER if shots or raw else STEP_BY_STEP
         self.template = with_newlines(template)
         self.shots, self.raw, self._system = shots, raw, system

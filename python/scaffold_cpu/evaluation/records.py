@@ -24,6 +24,8 @@ class Sample:
     group: int | None = None
     # In best-of-N or a weighted vote, what the scorer made of it.
     score: float | None = None
+    # Of a program: the test that it failed, and how.
+    failure: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,6 +75,7 @@ class Result:
     trace: dict[str, Any] | None = None
     # A digest of the references, the kind of answer and whatever else decided its verdicts.
     graded_with: str | None = None
+    failure: str | None = None
 
     @property
     def any_correct(self) -> bool:
@@ -94,6 +97,10 @@ class Run:
     engine: dict[str, Any] = field(default_factory=dict)
     # How its file was read: how many rows have each layout of columns, and each kind of answer.
     mapping: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def is_code(self) -> bool:
+        return "code" in self.mapping.get("kinds", ())
 
     @property
     def name(self) -> str:

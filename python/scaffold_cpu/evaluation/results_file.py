@@ -3,7 +3,7 @@
 import json
 import os
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import fields, is_dataclass, replace
 from functools import cache
@@ -40,6 +40,19 @@ def read_run(path: str | PathLike[str]) -> Run:
     path = Path(path)
     with opening(path), path.open("rb") as file:
         return _parse(path, file).run
+
+
+def read_runs(runs: Any) -> dict[str, Run]:
+    """Runs or their files, by name."""
+    if not isinstance(runs, Mapping):
+        given = enumerate([runs] if isinstance(runs, str | PathLike | Run) else runs, start=1)
+        runs = dict(
+            (f"run {number}", each) if isinstance(each, Run) else (str(each), read_run(each))
+            for number, each in given
+        )
+    if not runs:
+        raise ValueError("there are no runs to compare")
+    return dict(runs)
 
 
 def _header_line(run: Run) -> bytes:

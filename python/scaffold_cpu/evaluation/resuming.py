@@ -16,7 +16,7 @@ from scaffold_cpu.scaffolding import (
 )
 from scaffold_cpu.text import Split
 
-from .figures import POOLED
+from .figures import pooled
 from .grader import Grader
 from .problems import Problem
 from .records import Result, Run, differences
@@ -45,8 +45,9 @@ def resumed(
         has_votes = any(sample.group is not None for sample in result.samples)
         if is_edited and (result.trials or has_votes and not is_plain_vote):
             raise _refusal(path, f"another row {result.index + 1}, or math-verify came or went")
-        # Our rules may have improved, but a user's grader has not, and it may be slow.
-        is_current = stored.settings.get("grader_source") and result.graded_with and not is_edited
+        # Our rules may have improved, but a user's grader and a row's tests have not, and are slow.
+        is_slow = stored.settings.get("grader_source") or problem.tests
+        is_current = is_slow and result.graded_with and not is_edited
         if is_edited and has_votes:
             result = _voted_again(result, problem, grader)
         results.append(result if is_current else _regraded(result, problem, grader))
@@ -60,8 +61,8 @@ def _regraded(old: Result, problem: Problem, grader: Grader) -> Result:
     grade = cache(partial(grader.grade, problem))
 
     def graded(it: Any, is_unfinished: bool) -> Any:
-        answer, correct = grade(Split(it.text, it.thinking, is_unfinished))
-        return it if correct == it.correct else replace(it, answer=answer, correct=correct)
+        verdict = grade(Split(it.text, it.thinking, is_unfinished))
+        return it if verdict.correct == it.correct else replace(it, **verdict._asdict())
 
     samples = [graded(each, each.ended_in_thinking) for each in old.samples]
     result: Result = graded(replace(old, samples=samples), 0 < len(old.text) == old.thinking)
@@ -87,14 +88,14 @@ def _voted_again(result: Result, problem: Problem, grader: Grader) -> Result:
     samples = [replace(s, group=group) for s, group in zip(result.samples, groups, strict=True)]
     votes = plain(tasks[index].customized_result_fields) | {"answer": answer}
     result = replace(result, samples=samples, metadata=result.metadata | votes)
-    chosen = ("text", "thinking", "truncated", "answer", "correct")
+    chosen = ("text", "thinking", "truncated", "answer", "correct", "failure")
     return replace(result, **{name: getattr(samples[index], name) for name in chosen})
 
 
 def _check_same_run(path: Path, stored: Run, wanted: Run, problems: Sequence[Problem]) -> None:
     changes = differences(stored.settings, wanted.settings)
     # A pooled method derives its smaller counts. Any other ran each, so they must match.
-    if stored.settings.get("strategy") not in POOLED and stored.counts[:-1] != wanted.counts[:-1]:
+    if not pooled(stored.settings) and stored.counts[:-1] != wanted.counts[:-1]:
         changes["samples"] = (stored.counts or stored.settings.get("samples"), wanted.counts)
     if changes:
         raise _refusal(path, f"other settings ({_described(changes)})")

@@ -48,7 +48,9 @@ class Experiment:
         return dict(plain(self.setup.settings() | own))
 
     def prompt(self, problem: Problem, tokenizer: Any) -> str | list[int]:
-        return self.setup.prompt(tokenizer, self.prompt_format.render(problem), problem.asked)
+        return self.setup.prompt(
+            tokenizer, self.prompt_format.render(problem), problem.asked, row=problem.visible
+        )
 
 
 @dataclass(frozen=True)
@@ -136,14 +138,13 @@ def _attempt(
     output, trace = answer_in(request), request.trace.to_dict()
 
     grade = cache(partial(experiment.grader.grade, problem))  # A user's grader may be slow.
-    answer, correct = grade(split := split_output(output))
+    verdict = grade(split := split_output(output))
     discarded = total_in(trace, "discarded_tokens")
     return Result(
         index=index,
         fingerprint=problem.fingerprint,
         expected=problem.answer,
-        answer=answer,
-        correct=correct,
+        **verdict._asdict(),
         truncated=output.finish_reason == "length",
         tokens=total_in(trace, "generated_tokens") - discarded,
         discarded_tokens=discarded,
@@ -167,12 +168,11 @@ def _attempt(
 
 def _graded(traced: Mapping[str, Any], grade: Callable[[Split], Verdict]) -> Sample:
     split = Split(traced["text"], traced.get("thinking", 0), traced.get("unfinished", False))
-    (answer, correct), reason = grade(split), traced.get("finish_reason")
+    verdict, reason = grade(split), traced.get("finish_reason")
     return Sample(
         branch=traced["branch"],
         text=split.text,
-        answer=answer,
-        correct=correct,
+        **verdict._asdict(),
         tokens=traced["tokens"],
         truncated=reason == "length",
         # A sample that the method cancelled is not counted as cut off.

@@ -10,7 +10,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from scaffold_cpu._native import RequestError, refuse_forked_child
-from scaffold_cpu.records import CompletionOutput, GenerationStep, SamplingParams, States, error_of, no_states, with_state
+from scaffold_cpu.records import (
+    CompletionOutput,
+    GenerationStep,
+    SamplingParams,
+    States,
+    error_of,
+    no_states,
+    with_state,
+)
 from scaffold_cpu.text import ReplyParser
 
 from .router import Mailbox, Router
@@ -55,7 +63,9 @@ class GenerationResult:
         self._last_changed: list[int] = []
         self._outputs = [
             CompletionOutput(
-                index, token_ids=list(echoed), logprobs=None if params.logprobs is None else [],
+                index,
+                token_ids=list(echoed),
+                logprobs=None if params.logprobs is None else [],
                 hidden_states=no_states(mailbox.request.hidden_layers, router.info),
             )
             for index in range(mailbox.request.n)

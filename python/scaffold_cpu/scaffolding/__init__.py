@@ -16,17 +16,24 @@ from scaffold_cpu.answers import (
 from .controllers.adaptive_vote import AdaptiveVoteController
 from .controllers.beam import BeamSearchController
 from .controllers.best_of_n import BestOfNController
+from .controllers.checks import ExamplesController
 from .controllers.deepconf import DeepConfController
 from .controllers.dynasor import DynasorController
 from .controllers.mcts import TreeSearchController
 from .controllers.native import NativeChatController, NativeGenerationController
 from .controllers.native_reward import NativeRewardController
 from .controllers.particles import ParticleFilterController
+from .controllers.probe import Probe as Probe
+from .controllers.probe import ProbeController
+from .controllers.probe import probe_features as probe_features
 from .controllers.reward import ConfidenceController, JudgeController, PRMController
 from .controllers.tool_loop import ChatWithMCPController
 from .controllers.vote import EarlyVoteController, MajorityVoteController, WeightedVoteController
 from .methods.built_in import DEFAULT_SAMPLES as DEFAULT_SAMPLES
-from .methods.built_in import scorer_for
+from .methods.functions import UsersFunction as UsersFunction
+from .methods.functions import source_digest as source_digest
+from .methods.functions import users_function as users_function
+from .methods.scorers import scorer_for
 from .methods.setup import DEFAULT_MAX_TOKENS as DEFAULT_MAX_TOKENS
 from .methods.setup import DEFAULT_THINKING_TOKENS as DEFAULT_THINKING_TOKENS
 from .methods.setup import Setup as Setup
@@ -34,8 +41,6 @@ from .methods.strategy import DEFAULT_SAMPLING as DEFAULT_SAMPLING
 from .methods.strategy import SAMPLES_HELP as SAMPLES_HELP
 from .methods.strategy import STRATEGY_NAMES as STRATEGY_NAMES
 from .methods.strategy import Strategy
-from .methods.strategy import load_function as load_function
-from .methods.strategy import source_digest as source_digest
 from .runtime.branches import ExecutionScope, current_scope, fork
 from .runtime.branches import check_seed as check_seed
 from .runtime.branches import derive_seed as derive_seed
@@ -60,6 +65,7 @@ from .runtime.result import AbortedError, ScaffoldingResult
 from .runtime.result import answer_in as answer_in
 from .runtime.result import result_page as result_page
 from .runtime.tracing.notes import note
+from .runtime.tracing.trace import prompt_in as prompt_in
 from .runtime.tracing.trace import samples_in as samples_in
 from .runtime.tracing.trace import total_in as total_in
 from .runtime.worker import TaskError, Worker
@@ -112,6 +118,7 @@ __all__ = [
     "DropKVCacheWorkerTag",
     "DynasorController",
     "EarlyVoteController",
+    "ExamplesController",
     "ExecutionScope",
     "GenerationTask",
     "GenerationTokenCounter",
@@ -127,6 +134,7 @@ __all__ = [
     "PRMController",
     "ParallelProcess",
     "ParticleFilterController",
+    "ProbeController",
     "RayWorker",
     "RewardTask",
     "RoleMessage",

@@ -35,7 +35,7 @@ class StrategyRunner:
     def __init__(self, setup: Setup, worker: CpuWorker, threads: Threads) -> None:
         self._setup, self._worker, self._default = setup, worker, setup.strategy
         # Requests for a built-in method bring their own controller, which costs nothing to build.
-        scorer = setup.reward_model.worker() if setup.reward_model else worker
+        scorer = setup.reward_model.worker(worker) if setup.reward_model else worker
         workers = {
             NativeGenerationController.WorkerTag.GENERATION: worker,
             NativeRewardController.WorkerTag.REWARD: scorer,

@@ -76,7 +76,9 @@ def _outcome(result: Json) -> Json:
 def _details(result: Json) -> Json:
     metadata = dict(result.get("metadata") or {})
     details: dict[str, Any] = {
-        **{name: result.get(name) for name in ("text", "thinking", *_VERDICT, *_FIGURES)},
+        **{
+            name: result.get(name) for name in ("text", "thinking", "failure", *_VERDICT, *_FIGURES)
+        },
         "tally": _tally(result, metadata.get("votes")),
         "metadata": {name: _shown(item) for name, item in metadata.items()},
         "samples": list(result.get("samples") or ()),
@@ -102,7 +104,9 @@ def _with_samples(trace: Json, samples: list[Json]) -> dict[str, Any]:
     others = []
     for sample in samples:
         if writers[sample["text"]]:
-            writers[sample["text"]].pop()["sample"] = {name: sample.get(name) for name in _VERDICT}
+            writers[sample["text"]].pop()["sample"] = {
+                name: sample.get(name) for name in (*_VERDICT, "failure")
+            }
         else:
             others.append(sample)
     notes = [

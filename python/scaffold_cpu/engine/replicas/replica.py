@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from scaffold_cpu import _native
 from scaffold_cpu._native import EngineError, Request, RequestError
-from scaffold_cpu.records import PromptReport, EngineStats, GenerationStep, ModelInfo
+from scaffold_cpu.records import EngineStats, GenerationStep, ModelInfo, PromptReport
 
 from ..identity import Identity, load_model
 from ..options import EngineOptions

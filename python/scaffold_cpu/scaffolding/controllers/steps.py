@@ -6,6 +6,8 @@ import re
 from collections.abc import Generator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from scaffold_cpu import RequestError, Tokenizer
 from scaffold_cpu.records import require_positive, stop_strings
 from scaffold_cpu.text import split_thinking, without_special_tokens
@@ -132,6 +134,10 @@ class Tree:
             node.cumulative_logprob = (parent.cumulative_logprob or 0) + step.cumulative_logprob
         if step.logprobs is not None:
             node.logprobs = (parent.logprobs or []) + step.logprobs
+        if getattr(step, "hidden_states", None) is not None:
+            earlier = [] if parent.hidden_states is None else [parent.hidden_states]
+            node.hidden_layers = self._settings["hidden_layers"]
+            node.hidden_states = np.concatenate([*earlier, step.hidden_states])
 
         ended = step.finish_reason == "stop" and not isinstance(step.stop_reason, str)
         text = self._decode(node.output_tokens)

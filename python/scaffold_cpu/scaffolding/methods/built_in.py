@@ -1,13 +1,9 @@
-"""The built-in methods and scorers: how each is made, and which options it has."""
+"""The built-in methods: how each is made, and which options it has."""
 
 import inspect
-import os
-import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
-
-from scaffold_cpu.engine import EngineOptions
 
 from ..controllers.adaptive_vote import AdaptiveVoteController
 from ..controllers.beam import BeamSearchController
@@ -16,22 +12,14 @@ from ..controllers.deepconf import DeepConfController
 from ..controllers.dynasor import DynasorController
 from ..controllers.mcts import TreeSearchController
 from ..controllers.native import NativeGenerationController
-from ..controllers.native_reward import NativeRewardController
 from ..controllers.particles import ParticleFilterController
 from ..controllers.reward import (
     ConfidenceController,
-    JudgeController,
-    PlainStepsController,
-    PRMController,
 )
 from ..controllers.vote import EarlyVoteController, MajorityVoteController, WeightedVoteController
 from ..runtime.controller import Controller
-from ..workers.cpu import CpuWorker
-from ..workers.model import ModelWorker
 
 DEFAULT_SAMPLES = 8
-# The engine options that a reward model takes over. The rest describe the generator.
-_SHARED_OPTIONS = ("num_threads", "enable_prefix_caching", "sample_store")
 
 
 @dataclass(frozen=True)
@@ -130,54 +118,3 @@ BUILT_IN = {
     "particles": _search(ParticleFilterController, particles=int),
     "mcts": _search(TreeSearchController, rollouts=int),
 }
-
-
-def scorer_for(worker: ModelWorker, *, step_separator: str | None = None) -> NativeRewardController:
-    """The scorer that suits the worker's model, by its head. Give the worker the tag `REWARD`.
-
-    `step_separator` is where the generator's steps end, if not where the model's own do.
-    """
-    head, tokenizer = worker.head, worker.tokenizer
-    if head == "vocabulary":
-        return JudgeController(tokenizer)
-    if head == "sequence":
-        if tokenizer.chat_template is None:
-            return NativeRewardController()
-        return PRMController(tokenizer, split_steps=False, separate_token="")
-    if head == "process":
-        return PRMController(tokenizer, step_token=step_separator or "\n\n")
-    # Skywork's models have a value head. Those that TRL trains are token classifiers.
-    is_value = head == "value"
-    own = "\n" if is_value else "\n\n"
-    return PlainStepsController(
-        tokenizer, separator=own, step_token=step_separator or own, averages=is_value
-    )
-
-
-class RewardModel:
-    """Loaded once, when it is first needed, however many strategies share it."""
-
-    def __init__(self, name: str | os.PathLike[str], engine_options: Mapping[str, Any]) -> None:
-        self.name = name
-        self.options = EngineOptions.of(
-            name, {key: engine_options.get(key) for key in _SHARED_OPTIONS}
-        )
-        self._worker: CpuWorker | None = None
-        self._lock = threading.Lock()
-
-    def check(self) -> None:
-        """Refuse now what would fail to load. A model that has loaded needs no second look."""
-        if self._worker is None:
-            self.options.check()
-
-    def worker(self) -> CpuWorker:
-        with self._lock:
-            if self._worker is None:
-                self._worker = CpuWorker(self.options)
-            return self._worker
-
-    def shutdown(self) -> None:
-        with self._lock:
-            worker, self._worker = self._worker, None
-        if worker is not None:
-            worker.shutdown()

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from datetime import datetime
-from functools import cached_property, partial
+from functools import cached_property
 from types import MappingProxyType
 from typing import Any, Literal
 
@@ -20,8 +20,9 @@ from ..tasks.prompts import Conversation, chat_prompt, conversation_of, with_con
 from ..tasks.settings import TOKEN_LIMITS
 from ..workers.cpu import CpuWorker
 from ..workers.model import ModelWorker
-from .built_in import RewardModel
-from .strategy import Strategy, built_in_strategy, source_digest
+from .functions import source_digest
+from .scorers import RewardModel
+from .strategy import Strategy, built_in_strategy
 
 DEFAULT_MAX_TOKENS = 512
 # A thinking model gets this many for its thinking, and as many again for its reply.
@@ -137,13 +138,19 @@ class Setup:
             return messages
         return [{"role": "system", "content": self.system}, *messages]
 
-    def prompt(self, tokenizer: Any, asked: str | Messages, question: str = "") -> str | list[int]:
+    def prompt(
+        self, tokenizer: Any, asked: str | Messages, question: str = "", **known: Any
+    ) -> str | list[int]:
         """Of raw text or of a chat. `question` is what is asked, without instructions or shots."""
         if isinstance(asked, str):
-            return with_conversation(asked, Conversation.of_question(question or asked))
+            return with_conversation(
+                asked, replace(Conversation.of_question(question or asked), **known)
+            )
         prompt = chat_prompt(tokenizer, self.with_system(asked), **self.template_options)
         conversation = conversation_of(prompt)
-        return with_conversation(prompt, conversation and replace(conversation, question=question))
+        return with_conversation(
+            prompt, conversation and replace(conversation, question=question, **known)
+        )
 
     def varied(self, name: str | None = None, samples: int | None = None, **hooks: Any) -> Strategy:
         """The method that a request or a turn chooses, with the command's settings and scorer."""
@@ -200,14 +207,13 @@ class Setup:
 
     def identity(self, *, by_sha256: bool = False) -> dict[str, Any]:
         """What of the models' files decides the answers. Nothing is loaded for it."""
-        identify = partial(brief_identity, by_sha256=by_sha256)
-        scorer = self.reward_model and identify(self.reward_model.options)["weights"]
+        scorer = self.reward_model and self.reward_model.digest(by_sha256=by_sha256)
         tokenizer = self.engine.load_tokenizer()
         config = generation_config(self.engine.model, self.engine.revision)
         ends = [tokenizer.eos_token_id, config.get("eos_token_id"), config.get("suppress_tokens")]
         template = self.prompts != "raw" and [tokenizer.chat_template, tokenizer.bos_token_id]
         return {
-            **identify(self.engine),
+            **brief_identity(self.engine, by_sha256=by_sha256),
             "chat_template": source_digest(ascii(template).encode()),
             "end_tokens": source_digest(ascii(ends).encode()),
             **({"reward_weights": scorer} if scorer else {}),

@@ -1,13 +1,9 @@
 """Controllers by name, for every command that takes `--strategy`."""
 
 import copy
-import hashlib
-import importlib
 import inspect
-import runpy
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Mapping
-from pathlib import Path
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 from scaffold_cpu.answers import ExtractAnswer, SameAnswer
@@ -17,6 +13,7 @@ from scaffold_cpu.records import require_positive
 
 from ..controllers.native import NativeGenerationController
 from ..controllers.native_reward import NativeRewardController
+from ..controllers.probe import ProbeController
 from ..controllers.reward import ConfidenceController
 from ..controllers.vote import MajorityVoteController
 from ..runtime.branches import StrategySeed, check_seed, set_default_seed
@@ -24,7 +21,9 @@ from ..runtime.controller import Controller
 from ..runtime.worker import Worker
 from ..tasks.settings import TOKEN_LIMITS, known_settings
 from ..workers.model import ModelWorker
-from .built_in import BUILT_IN, DEFAULT_SAMPLES, Ingredients, RewardModel, scorer_for
+from .built_in import BUILT_IN, DEFAULT_SAMPLES, Ingredients
+from .functions import load_function
+from .scorers import SCORER_NAMES, RewardModel, named_scorer, scorer_for
 
 SettingValues = dict[str, Any]
 
@@ -37,8 +36,6 @@ SAMPLES_HELP = f"default: {DEFAULT_SAMPLES}" + "".join(
 # What every strategy but greedy samples with, unless it is told otherwise.
 DEFAULT_SAMPLING = {"temperature": 0.7, "top_p": 0.95}
 _RANDOMNESS = ("temperature", "top_k", "top_p", "min_p")
-# The generator scores by itself in either way. The first is the default.
-_SCORERS = ("confidence", "judge")
 # A worker's settings that are about a whole text, where a search sends it steps.
 _WHOLE_TEXT = (*TOKEN_LIMITS, "stop_line")
 # The keywords of a factory that no option may set.
@@ -77,6 +74,10 @@ class Strategy:
         if self._method is None:
             choices = [*STRATEGY_NAMES, "module:factory"]
             self._factory, self._source_digest = load_function(name, "strategy", choices)
+        self._check_options()
+        self._scorer, self._scorer_settings = named_scorer(
+            self._options.get("scorer", SCORER_NAMES[0])
+        )
         self._size(samples)
         if self._reward_model:
             self._reward_model.check()
@@ -114,13 +115,14 @@ class Strategy:
 
         `advice` is how the model's makers say to sample. It comes before a built-in default.
         """
-        judge = self._reward_model.worker() if self._reward_model else worker
+        judge = self._reward_model.worker(worker) if self._reward_model else worker
         needs_tokenizer = self._method and self._method.needs_tokenizer
-        if (needs_tokenizer or self._options.get("scorer") == "judge") and worker.tokenizer is None:
+        if (needs_tokenizer or self._scorer is None) and worker.tokenizer is None:
             raise ValueError(f"the strategy {self.name} needs a worker that was given a tokenizer=")
-        scorer: Controller = ConfidenceController()
-        if self._reward_model or self._options.get("scorer") == "judge":
-            scorer = scorer_for(judge, step_separator=self._step_separator())
+        if self._reward_model:
+            scorer = self._reward_model.scorer(worker, self._step_separator())
+        else:
+            scorer = self._scorer or scorer_for(worker, step_separator=self._step_separator())
         if self._method:
             made: Any = self._method.make(self._ingredients(worker, scorer, advice))
         else:
@@ -143,6 +145,8 @@ class Strategy:
         own: SettingValues = {"strategy": self.name, "strategy_source": self._source_digest}
         if options := self._changed_options():
             own["options"] = options
+        if "scorer_source" in (named := self._scorer_settings):
+            options["scorer"], own["scorer_source"] = named["scorer"], named["scorer_source"]
         if self._reward_model:
             own["reward_model"] = absolute_name(self._reward_model.name)
         return own | {"samples": self.samples} | self._default_sampling(advice) | self._sampling
@@ -153,6 +157,10 @@ class Strategy:
             return self._takes("extract_answer")
         made = self._method.make(Ingredients(self.samples or 1, self._method_options()))
         return isinstance(made, MajorityVoteController)
+
+    @property
+    def runs_tests(self) -> bool:
+        return self._options.get("scorer") == "tests"
 
     def shutdown(self) -> None:
         """Stop the reward model, if one was loaded. May be called more than once."""
@@ -175,7 +183,6 @@ class Strategy:
         # None if that is up to the user's factory.
         self.samples = samples or (self._method.default_samples if self._method else None)
         self._check_sampling()
-        self._check_options()
         if self._method:
             self._method.make(Ingredients(self.samples or 1, self._method_options()))
             return
@@ -201,15 +208,13 @@ class Strategy:
             if key not in known and (self._method or key in _SUPPLIED or not self._takes(key)):
                 listed = f"its options are {', '.join(known)}" if known else "it has none"
                 raise ValueError(f"the strategy {self.name} has no option {key!r}: {listed}")
-        if (scorer := self._options.get("scorer", _SCORERS[0])) not in _SCORERS:
-            raise ValueError(f"the option scorer must be {' or '.join(_SCORERS)}, not {scorer!r}")
         if self._reward_model and not self._takes("scorer"):
             raise ValueError(f"the strategy {self.name} has no scorer to use a reward model for")
         if self._reward_model and "scorer" in self._options:
             raise ValueError("a reward model is the scorer, so the option scorer cannot apply")
 
     def _default_options(self) -> SettingValues:
-        scorer = {"scorer": _SCORERS[0]} if self._takes("scorer") else {}
+        scorer = {"scorer": SCORER_NAMES[0]} if self._takes("scorer") else {}
         if self._method:
             return {**scorer, **self._method.options}
         after_worker = list(inspect.signature(self._factory).parameters.values())[1:]
@@ -234,7 +239,11 @@ class Strategy:
         # A command's stop strings are for the reply, even if they are only white space.
         stops = {"stop_in_thinking": False} if self._sampling.get("stop") else {}
         is_by_confidence = self._takes("scorer") and isinstance(scorer, ConfidenceController)
-        scores = {"logprobs": 0} if is_by_confidence and not worker.sums_logprobs else {}
+        scores: SettingValues = (
+            {"logprobs": 0} if is_by_confidence and not worker.sums_logprobs else {}
+        )
+        if isinstance(scorer, ProbeController):
+            scores = scorer.sampling_params
         return Ingredients(
             self.samples or 1,
             self._method_options(),
@@ -312,29 +321,3 @@ def _refuse_randomness(settings: SettingValues) -> None:
     for name in _RANDOMNESS:
         if settings.get(name) is not None and (name, settings[name]) != ("temperature", 0):
             raise ValueError(f"the strategy greedy does not sample, so it cannot use {name}")
-
-
-def load_function(
-    spec: str, kind: str, choices: Iterable[str]
-) -> tuple[Callable[..., Any], str | None]:
-    """The function, and a digest of its file: results from before and after an edit must not mix.
-
-    Errors call it a `kind`, and list the `choices` that `spec` could have been.
-    """
-    source, _, name = spec.rpartition(":")
-    is_file = source.endswith(".py")
-    if not source or not name or source.startswith(".") and not is_file:
-        *others, last = choices
-        raise ValueError(f"unknown {kind} {spec!r}: use {', '.join(others)} or {last}")
-    try:
-        members = runpy.run_path(source) if is_file else vars(importlib.import_module(source))
-    except (ImportError, OSError, SyntaxError) as error:
-        raise ValueError(f"cannot load the {kind} {spec}: {error}") from error
-    if not callable(function := members.get(name)):
-        raise ValueError(f"cannot load the {kind} {spec}: {source} has no function {name}")
-    path = members.get("__file__")
-    return function, source_digest(Path(path).read_bytes()) if path else None
-
-
-def source_digest(source: bytes) -> str:
-    return hashlib.sha256(source).hexdigest()[:16]

@@ -3,6 +3,8 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Hashable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 from dataclasses import replace
 from typing import Any
 
@@ -61,7 +63,11 @@ class RequestRunner:
 
     async def _run_step(self, step: Step, scope: ExecutionScope) -> None:
         if isinstance(step, InThread):
-            await asyncio.to_thread(step.work)
+            # A thread of its own, since a few slow programs would fill the loop's pool.
+            pool = ThreadPoolExecutor(1)
+            work = pool.submit(copy_context().run, step.work)
+            pool.shutdown(wait=False)
+            await asyncio.wrap_future(work)
         elif isinstance(step, ParallelProcess):
             paths = step.branch_paths or [(index,) for index in range(len(step.sub_gens))]
             branches = zip(step.sub_gens, paths, strict=True)

@@ -13,12 +13,14 @@ class Conversation:
     """The `messages` behind a prompt, and the `template_options` that they were rendered with.
 
     `question` is the last user message, unless whoever wrapped it in instructions gave it bare.
+    `row` has those columns of its problem that the model is shown.
     """
 
     messages: Sequence[Mapping[str, Any]]
     _: KW_ONLY
     question: str = ""
     template_options: Mapping[str, Any] = field(default_factory=dict)
+    row: Mapping[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         # A copy, because callers go on appending to their list.

@@ -89,8 +89,9 @@ class OpenaiWorker(ModelWorker):
         extra = {each.name: value for each, value in own.items() if value != each.default}
         extra |= self._settings_for(task)
         extra.pop("n", None)
-        if extra.pop("return_context_logits", False):
-            raise RequestError("return_context_logits needs a local model: use CpuWorker")
+        for name in ("return_context_logits", "hidden_layers"):
+            if extra.pop(name, None):
+                raise RequestError(f"{name} needs a local model: use CpuWorker")
         if not extra.pop("exclude_input_from_output", True):
             extra["echo"] = True
         if (guide := extra.pop("guided_decoding", None)) is not None:

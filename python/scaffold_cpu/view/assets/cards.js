@@ -53,6 +53,7 @@ class Cards {
         lead && html("div.text.lead", {}, lead),
         outputText(task, forksOf(node), twin),
         task.error && html("p.error", {}, task.error),
+        failureLine(task.sample),
         this.notes.get(task.id)?.map(noteLine),
         html("p.about", {}, this.about(task).map((fact) => html("span", {}, fact))),
       );
@@ -113,8 +114,12 @@ function textCard(label, record, open) {
     html("span.gist", {}, preview(Array.from(record.text).slice(record.thinking).join("")) || "no reply"),
     html("span.tags", {}, record.truncated && html("span.tag.cut", {}, "cut off")),
   ];
-  const inside = () => html("div.inside", {}, outputText({ output: record.text, thinking: record.thinking }, new Map()));
+  const inside = () => html("div.inside", {}, outputText({ output: record.text, thinking: record.thinking }, new Map()), failureLine(record));
   return fold(`card.whole.${verdictOf(record.correct)}`, summary, inside, open);
+}
+
+function failureLine(graded) {
+  return graded?.failure && html("p.error.text", {}, graded.failure);
 }
 
 function noteLine({ text, data, time }) {

@@ -57,6 +57,15 @@ def samples_in(trace: Mapping[str, Any]) -> list[dict[str, Any]]:
     ]
 
 
+def prompt_in(trace: Mapping[str, Any], task_id: int) -> str:
+    """The whole prompt of a task, which keeps only what no earlier task's text begins with."""
+    task = trace["tasks"][task_id]
+    if (base := task.get("base")) is None:
+        return str(task.get("prompt", ""))
+    earlier = prompt_in(trace, base) + trace["tasks"][base].get("output", "")
+    return str(earlier[: task.get("shared", 0)] + task.get("prompt", ""))
+
+
 def total_in(trace: Mapping[str, Any], count: str, worker: str | None = None) -> int:
     """The sum of one of the tasks' counts of tokens, or of those that went to `worker`."""
     tasks = (task for task in trace["tasks"] if worker in (None, task.get("worker")))
