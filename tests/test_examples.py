@@ -94,6 +94,16 @@ def test_best_of_n_scores_eight_samples(run_small):
     assert len(scores) == 8 and all(-1 < score < 0 for score in scores)
 
 
+def test_checked_code_finds_no_function_in_a_few_tokens(run_small):
+    assert run_small("checked_code").endswith("0 of 8 samples pass.\n")
+
+
+def test_hidden_states_put_like_sentences_closer(run_small):
+    same, alike, unlike = numbers(r"^(\d\.\d+) ", run_small("hidden_states"))
+
+    assert same == 1 and same > alike > unlike
+
+
 def test_dynasor_probes_its_chain(run_small):
     printed = run_small("dynasor", tokens=32)
 
@@ -182,3 +192,15 @@ def test_the_agent_makes_both_calls_once_and_answers(run):
 @pytest.mark.heavy
 def test_the_vote_solves_its_problem_on_the_default_model(run):
     assert re.search(r"^\d x (.+)", run("majority_vote"), re.MULTILINE)[1] == "22"
+
+
+@pytest.mark.heavy
+def test_checked_code_passes_on_the_default_model(run):
+    assert numbers(r"^(\d) of 8 samples pass", run("checked_code"))[0] > 0
+
+
+@pytest.mark.heavy
+def test_probe_is_fitted_and_used(run):
+    printed = run("probe", "--problems", 12)
+
+    assert re.fullmatch(r"AUC .*: too few problems\n\d of 3 new problems are right.\n", printed)

@@ -23,6 +23,7 @@ REQUESTS = {
     "greedy and unseeded": exactly(6),
     "seeded": exactly(6, seed=1, temperature=1.0, n=3, logprobs=2),
     "greedy twice": exactly(4, n=2, prompt_logprobs=1, return_context_logits=True),
+    "with states": exactly(5, seed=1, temperature=1.0, n=2, hidden_layers=[2, 0], logits_from=1),
     "only scored": SamplingParams(max_tokens=0, prompt_logprobs=0),
 }
 
@@ -82,10 +83,10 @@ def comparable(steps):
     return [
         (
             replace(step, request_id=0, cached_tokens=step.cached_tokens is None),
-            logits is not None and logits.tobytes(),
+            [each is not None and each.tobytes() for each in arrays],
         )
         for step in steps
-        for logits in [step.context_logits]
+        for arrays in [(step.context_logits, step.hidden_state, step.prompt_hidden_states)]
     ]
 
 

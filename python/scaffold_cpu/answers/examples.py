@@ -27,7 +27,7 @@ def examples_in(question: str) -> Examples:
     if names:
         question = _INPUT_AND_OUTPUT.sub(rf"{names[-1]}(\1) == ", question)
     tests, setup = [], ""
-    for found in re.finditer(r"(?m)^[ \t]*(>>> |(?=assert\b))(.+)", question):
+    for found in re.finditer(r"(?m)(^[ \t]*>>> |(?=\bassert\b))([^`\n]+)", question):
         line, rest = found[2].strip(), question[found.end() :]
         node = next(iter(longest_parse([line])), None)
         if isinstance(node, ast.Assert):

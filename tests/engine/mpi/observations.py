@@ -21,7 +21,9 @@ def observe(model, **options):
         seen = SimpleNamespace(info=llm.model_info, stats=llm.stats())
         read = SamplingParams(max_tokens=1, return_context_logits=True)
         if seen.info.num_labels is None:
-            params = SamplingParams(max_tokens=12, ignore_eos=True, logprobs=0)
+            params = SamplingParams(
+                max_tokens=12, ignore_eos=True, logprobs=0, hidden_layers=[0, 1], logits_from=-1
+            )
             seen.alone = llm.generate(PROMPT, params)
             seen.in_batch = llm.generate([*OTHER_PROMPTS, PROMPT], params)[-1]
             seen.echoed = llm.generate(PROMPT, replace(params, exclude_input_from_output=False))

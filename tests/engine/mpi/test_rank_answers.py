@@ -74,6 +74,10 @@ def on_one_rank(case):
     return observe(model, **options)
 
 
+def states(result):
+    return np.concatenate([result.hidden_states, result.outputs[0].hidden_states])
+
+
 def log_probs(result):
     return chosen_log_probs(result.outputs[0].token_ids, result.outputs[0].logprobs)
 
@@ -93,6 +97,7 @@ def test_unquantised_answers_match_one_rank_within_rounding(name, cases, split):
         np.testing.assert_allclose(
             log_probs(seen.alone), log_probs(expected.alone), rtol=0, atol=F32_TOLERANCE
         )
+        np.testing.assert_allclose(states(seen.alone), states(expected.alone), atol=F32_TOLERANCE)
 
 
 @pytest.mark.parametrize("kind", ["auto", "q4"])
@@ -110,6 +115,7 @@ def test_the_batch_and_the_cache_change_no_bit_of_an_answer(kind, split):
 
     assert seen.in_batch.cached_tokens > 0
     assert seen.in_batch.outputs == seen.alone.outputs
+    np.testing.assert_array_equal(states(seen.in_batch), states(seen.alone))
 
 
 @pytest.mark.parametrize("variant", ["small steps", "two threads", "no guesses", "draft model"])

@@ -12,6 +12,7 @@ VOCAB_SIZE = 288
 CONTEXT = 256
 # Scaled RoPE counts as trained up to here, so every case runs well past it.
 ORIGINAL_CONTEXT = 48
+STATES_EVERY = 66
 GREEDY_TOKENS = 32
 # Every logit depends on the whole hidden state, so a few of them for each position are enough.
 KEPT_LOGITS = 16

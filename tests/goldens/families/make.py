@@ -20,10 +20,12 @@ from .cases import (
     CASES,
     CHECKPOINTS,
     EXPECTED,
+    FAMILIES,
     GENERATOR_CASES,
     GREEDY_TOKENS,
     HERE,
     REAL_GPT2,
+    STATES_EVERY,
     VOCAB_SIZE,
     kept_logits,
 )
@@ -147,6 +149,23 @@ def logits_of(model, token_ids):
     return model(inputs, use_cache=False).logits[0].numpy()
 
 
+@torch.inference_mode()
+def states_of(model, token_ids):
+    """Every layer's, at some positions. `output_hidden_states` would normalise the last."""
+    layers = getattr(model.base_model, "layers", None) or model.base_model.h
+    states = []
+
+    def keep(given):
+        states.append((given[0] if isinstance(given, tuple) else given)[0, ::STATES_EVERY].clone())
+
+    hooks = [layers[0].register_forward_pre_hook(lambda _, inputs: keep(inputs))]
+    hooks += [layer.register_forward_hook(lambda _, __, output: keep(output)) for layer in layers]
+    model.base_model(torch.tensor([list(token_ids)]), use_cache=False)
+    for hook in hooks:
+        hook.remove()
+    return torch.stack(states, dim=1).numpy()
+
+
 def greedy(model, token_ids):
     """Overwrite tokens after a short prompt. Length stays fixed, since longrope depends on it."""
     prompt = min(32, len(token_ids) - GREEDY_TOKENS)
@@ -203,6 +222,8 @@ def main(only):
         with tempfile.TemporaryDirectory() as folder:
             model = load(case.write(Path(folder)))
             values = expected_values(model, ids, generates=name in GENERATOR_CASES)
+            if name in FAMILIES:
+                values["states"] = states_of(model, ids)
         if case.same_as:
             assert difference(values, expected[case.same_as]) == 0, name
             continue
