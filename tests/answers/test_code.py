@@ -32,6 +32,15 @@ REPLIES = {
     "unclosed": f"```python\n{WHOLE}\nprint(total([1,",
     "constants": "```python\nT = {}\ndef total(xs):\n    return sum(xs) * T['k']\nT['k'] = 1\n```",
     "lambda": "```python\ntotal = lambda xs: sum(xs)\n```",
+    "odd fence": f"``` python:a.py\n{WHOLE}```\nDone.\n```shell-session\n$ python a.py\n```",
+    "inline": "Use `def total(xs): return sum(xs)` for it.",
+    "closed on its last line": f"```python {WHOLE.rstrip()}```",
+    "fence in a docstring": 'def total(xs):\n    """\n    ```\n    """\n    return sum(xs)',
+    "alias": "def add(xs):\n    return sum(xs)\ntotal = add",
+    "shadowed by its example": f"{WHOLE}total = total([1])",
+    "set up": "L = []\ndef put():\n    L.append(1)\nput()\nput()\ntotal = lambda xs: len(L) + 7",
+    "own tests": f"{WHOLE}import unittest\nfrom solution import total\n"
+    "class TestIt(unittest.TestCase):\n    def test_it(self):\n        total([])",
     "unused import": f"```python\nimport heapq\n{WHOLE}```",
 }
 
@@ -48,6 +57,32 @@ def test_the_program_is_found(name):
 )
 def test_a_reply_may_have_none(reply):
     assert program_in(reply, QUESTION) is None
+
+
+@pytest.mark.parametrize(
+    "reply", ["def total(xs)\n    return 9", "def total(xs):\n    return 9\n    else if xs: pass"]
+)
+def test_a_syntax_error_is_not_cut_away(reply):
+    (outcome,) = run_tests(program_in(reply, QUESTION), ("assert total([4, 5]) == 9",))
+
+    assert outcome.status == "failed" and "SyntaxError" in outcome.detail
+
+
+@pytest.mark.parametrize(
+    ("question", "tests"),
+    [
+        ("Write f. f(2) => 4", ["assert f(2) == 4"]),
+        ("So `f(2)` should return `4`.", ["assert f(2) == 4"]),
+        ("assert f(2) == 4. Make it fast.", ["assert f(2) == 4"]),
+        ("assert f(1)==2 and assert f(2)==4", ["assert f(1) == 2", "assert f(2) == 4"]),
+        ("x = [1]\nassert f(x) == '`'", ["x = [1]\nassert f(x) == '`'"]),
+        (">>> print(f(2))\n4", ["assert str(f(2)) == str(4)"]),
+        (">>> a = [1]\n>>> f(a)\n>>> a\n[]", ["a = [1]\nf(a)\nassert (a) == []"]),
+        ("We assert nothing\nf(2) is not 5", []),
+    ],
+)
+def test_examples_are_found_in_prose_and_not_invented(question, tests):
+    assert list(examples_in(question).tests) == tests
 
 
 @pytest.mark.parametrize(
@@ -84,7 +119,11 @@ def test_examples_are_read_as_people_write_them(example):
         ("f = lambda: [0] * 10**10", "failed"),
         ("while True: print('x' * 10**5)", "failed"),
         ("def f():\n    while True: pass", "timed out"),
+        ("from math import nothing", "failed"),
         ("import heapq", "unsupported"),
+        ("from functools import cmp_to_key", "unsupported"),
+        ("f = lambda: any([1][i] for i in range(2))", "unsupported"),
+        ("import re\nf = lambda: re.sub('a', str, 'a')", "unsupported"),
         ("def f(): yield 1", "unsupported"),
         ("f = lambda: 'a'.translate({})", "unsupported"),
         ("f = lambda: next(x for x in [1])", "unsupported"),

@@ -75,14 +75,45 @@ def test_published_sets_are_graded_by_all_their_tests(row, body, verdict, failur
     assert report.summary.unsupported == (verdict == "unsupported") and not report.failures
 
 
-def test_grader_code_takes_a_column_of_assertions(tmp_path):
-    row = {"question": "Write double.", "tests": "assert double(1) == 2\nassert double(2) == 4"}
+@pytest.mark.parametrize(
+    "tests",
+    [
+        "assert double(2) == 4\nassert double(3) == 6",
+        ["double(2) == 4", "double(3) == 6"],
+        "def test_it():\n    assert double(3) == 6",
+        "def check(f):\n    assert f(3) == 6",
+    ],
+)
+def test_grader_code_runs_tests_in_any_form(tests, tmp_path):
+    rows = [{"question": "def double(x):", "tests": tests}]
 
-    assert evaluate([row], writing("return 2 * x", tmp_path), grader="code").summary.correct == 1
+    for body, correct in [("return 2 * x", 1), ("return x * x", 0)]:
+        model = writing(body, tmp_path / str(correct))
+        assert evaluate(rows, model, grader="code").summary.correct == correct
 
 
 @pytest.mark.parametrize(
-    "row", [HUMAN_EVAL, MBPP, {"question": "2?", "answer": 7771, "why": "SECRET"}]
+    ("tests", "cause"),
+    [
+        ([{"input": "1", "output": "2"}], "assert nothing"),
+        ("def double(x): return 2 * x", "assert nothing"),
+        ("it doubles", "is not Python"),
+        ("def verify():\n    assert double(1) == 3", "check nothing"),
+    ],
+)
+def test_tests_that_check_nothing_are_refused(tests, cause, tmp_path):
+    with pytest.raises(ValueError, match=cause):
+        evaluate([{"question": "?", "tests": tests}], writing("return 1", tmp_path), grader="code")
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        HUMAN_EVAL,
+        MBPP,
+        MBPP | {"test_list": "\n".join(MBPP["test_list"])},
+        {"question": "2?", "answer": 7771, "why": "SECRET"},
+    ],
 )
 def test_no_controller_or_scorer_sees_the_reference_or_a_grading_test(row, tmp_path, capsys):
     (spy := tmp_path / "spy.py").write_text(SPY)

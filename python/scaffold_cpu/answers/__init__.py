@@ -5,6 +5,7 @@ from .code import program_in as program_in
 from .compare import Comparer as Comparer
 from .compare import SameAnswer as SameAnswer
 from .compare import same_value as same_value
+from .examples import as_tests as as_tests
 from .examples import examples_in as examples_in
 from .extract import FINAL_ANSWER_MARK as FINAL_ANSWER_MARK
 from .extract import FINISHED_ANSWER_LINE as FINISHED_ANSWER_LINE

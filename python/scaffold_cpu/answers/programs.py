@@ -3,6 +3,7 @@
 import builtins
 import re
 import sys
+import sysconfig
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
 from functools import lru_cache, reduce
@@ -17,8 +18,10 @@ _SHOWN_CHARACTERS = 300
 # A program that reads the clock or draws random numbers still repeats.
 _POLICY: Any = {"datetime": datetime(2026, 1, 1), "sleep": "zero", "random_start": {"seed": 0}}
 _MISSING = re.compile(r"(?:'([\w.]+)'(?: object)? has no attribute|name) '(\w+)'")
-# Monty makes a list of a generator expression, so `next` cannot take one.
-_LACKING = re.compile(r"(?i)\bmonty\b|not supported in this env|'list' object is not an iterator")
+# Monty makes a list of a generator expression: `next` cannot take one, nor `any` stop early in it.
+_LACKING = re.compile(r"(?i)\bmonty\b|not supported in this|not yet|'list' .* iterator")
+_STOPS_EARLY = re.compile(r"\b(any|all|next)\(.* for ")
+_SPECIAL_METHOD = re.compile(r"def __(?!init)\w+__")
 
 
 class Outcome(NamedTuple):
@@ -33,6 +36,8 @@ def require_monty() -> None:
             "running code needs Monty, which is in the code extra, on Python 3.11 or later: "
             'pip install ".[code]"'
         )
+    # Monty finds its binary by these, which two threads must not be the first to ask for.
+    sysconfig.get_config_vars()
 
 
 @lru_cache(maxsize=1024)
@@ -63,7 +68,7 @@ def _run(program: str, snippets: Sequence[str], seconds: float) -> Iterator[Outc
             try:
                 value = session.feed_run(snippet, print_callback=printed)
             except MontyError as error:
-                yield _failure(error, number)
+                yield _failure(error, number, program)
                 # A limit stops Monty in the middle of an operation, which leaves its heap unsound.
                 if not number or not _is_survivable(error):
                     return
@@ -77,7 +82,7 @@ def _is_survivable(error: Any) -> bool:
     return hasattr(error, "traceback") and not is_limit
 
 
-def _failure(error: Any, number: int) -> Outcome:
+def _failure(error: Any, number: int, program: str) -> Outcome:
     cause = error.exception()
     if isinstance(cause, TimeoutError) or getattr(error, "timed_out", False):
         return Outcome(TIMED_OUT, "the program ran out of time")
@@ -86,13 +91,21 @@ def _failure(error: Any, number: int) -> Outcome:
     lines = [it.source_line for it in frames if not number or it.filename != "<python-input-0>"]
     parts = [(lines[-1] or "").strip() if lines else "", f"{type(cause).__name__}: {cause}"]
     detail = "\n".join(part[:_SHOWN_CHARACTERS] for part in parts if part)
-    return Outcome(UNSUPPORTED if _is_beyond_monty(cause) else FAILED, detail)
+    is_eager = isinstance(cause, LookupError | MemoryError) and any(
+        _STOPS_EARLY.search(each.source_line or "") for each in frames
+    )
+    is_special = isinstance(cause, TypeError) and _SPECIAL_METHOD.search(program)
+    return Outcome(
+        UNSUPPORTED if is_eager or is_special or _is_beyond_monty(cause) else FAILED, detail
+    )
 
 
 def _is_beyond_monty(cause: BaseException) -> bool:
     """Whether the error says that Monty lacks what Python has."""
-    if isinstance(cause, ImportError | PermissionError):
+    if isinstance(cause, ModuleNotFoundError | PermissionError):
         return True
+    if found := re.match(r"cannot import name '(\w+)' from '(\w+)'", str(cause)):
+        cause = AttributeError(f"'{found[2]}' has no attribute '{found[1]}'")
     if isinstance(cause, AttributeError | NameError) and (found := _MISSING.search(str(cause))):
         # Only what is loaded here already is looked at, since the message is the program's.
         first, *rest = (found[1] or "builtins").split(".")
@@ -103,7 +116,9 @@ def _is_beyond_monty(cause: BaseException) -> bool:
 
 
 def first_failure(outcomes: Iterable[Outcome]) -> Outcome | None:
-    return next((each for each in outcomes if each.status != PASSED), None)
+    """A program that is plainly wrong is so whatever else it needs."""
+    failures = (each for each in outcomes if each.status != PASSED)
+    return min(failures, key=lambda each: each.status == UNSUPPORTED, default=None)
 
 
 def run_tests(program: str | None, tests: tuple[str, ...]) -> tuple[Outcome, ...]:

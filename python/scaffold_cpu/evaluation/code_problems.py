@@ -1,7 +1,10 @@
 """Problems that ask for a function: which of a row's tests are shown, and which grade it."""
 
+import re
 from collections.abc import Iterable
 from typing import NamedTuple
+
+from scaffold_cpu.answers import as_tests
 
 from .columns import Cells, first_of, literal, text_of
 
@@ -24,21 +27,19 @@ def is_published_code(names: Iterable[str]) -> bool:
 
 
 def tests_in(cells: Cells, column: str, question: str) -> CodeTests:
-    tests, setup = (
-        _snippets(cells[column]),
-        [s for n in _SETUP_NAMES for s in _snippets(cells.get(n))],
-    )
-    entry_point = text_of(cells.get("entry_point"))
-    if entry_point and any("def check(" in test for test in tests):
-        tests.append(f"check({entry_point})")
-    is_first_shown = column == "test_list" or len(tests) > 1 and "def " not in question
-    shown = "\n".join(["Your code should pass this test:", *setup, *tests[:1]])
+    signatures = re.findall(r"(?m)^def (\w+)\(", question)
+    function = text_of(cells.get("entry_point")) or "".join(signatures[-1:])
+    snippets = (each for name in (*_SETUP_NAMES, column) for each in _snippets(cells.get(name)))
+    tests = as_tests(snippets, function)
+    first = next((at for at, test in enumerate(tests) if test.startswith("assert")), None)
+    shown = f"Name the function {function}." if function and function not in question else ""
+    if first is not None and (column == "test_list" or not function):
+        # Another function may hold tests of its own.
+        before = (test for test in tests[:first] if "assert" not in test)
+        shown = "\n".join(["Your code should pass this test:", *before, tests[first]])
     written = cells.get(first_of(("canonical_solution", "code", "solution"), cells) or "") or ""
     whole = f"{question}\n{written}" if "canonical_solution" in cells else written
-    solution = f"```python\n{text_of(whole)}\n```"
-    return CodeTests(
-        shown if is_first_shown and not entry_point else "", (*setup, *tests), solution
-    )
+    return CodeTests(shown, tuple(tests), f"```python\n{text_of(whole)}\n```")
 
 
 def _snippets(cell: object) -> list[str]:

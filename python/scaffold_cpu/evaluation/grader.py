@@ -81,6 +81,8 @@ class Grader:
         if problem.tests:
             code = self.extractor.function(text.reply) if self.extractor.function else text.reply
             failure = first_failure(run_tests(program_in(code or "", problem.asked), problem.tests))
+            if not failure and not first_failure(run_tests("", problem.tests)):
+                raise ValueError("its tests pass with no program at all, so they check nothing")
             return (
                 Verdict(failure.status, False, failure.detail) if failure else Verdict(PASSED, True)
             )

@@ -68,7 +68,9 @@ class ColumnMapping:
 
     def _has_tests(self, names: Collection[str]) -> bool:
         if self.is_code is None:
-            has_answer = self.answer_column or first_of(columns.ANSWER_NAMES, names)
+            has_answer = self.answer_column or first_of(
+                columns.ANSWER_NAMES, {*names} - {"solution"}
+            )
             return is_published_code(names) and not has_answer
         return self.is_code
 
@@ -155,6 +157,7 @@ class ColumnMapping:
             raise refuse(
                 f"expected columns named {questions[0]} and {answers[0]}, but found {found!r}; "
                 "--question-column and --answer-column can name others"
+                + (", and --grader code runs tests" if first_of(TEST_NAMES, names) else "")
             )
         for name in (question, answer, *self.placeholders):
             if name and names.count(name) > 1:
@@ -172,8 +175,10 @@ class ColumnMapping:
             if name and not text_of(value):
                 raise refuse(f"the {name} is empty")
         if answer and self._has_tests(names):
-            if not (tests := tests_in(cells, answer, text_of(asked))).all:
-                raise refuse(f"the {answer} is empty")
+            try:
+                tests = tests_in(cells, answer, text_of(asked))
+            except ValueError as error:
+                raise refuse(f"{answer}: {error}") from None
             whole = "\n".join(filter(None, [text_of(asked), tests.shown]))
             return DividedRow(row, cells, question, answer, whole, PASSED, None, tests)
         others = {name: cell for name, cell in cells.items() if name != answer or "correct" in name}

@@ -88,6 +88,6 @@ class FunctionController(NativeRewardController):
         row = {"question": conversation.question, **conversation.row}
         with self._lock:
             score = self.function(row, split_output(task).reply)
-        if not isinstance(score, Real | np.bool_):
+        if not isinstance(score, Real | np.bool_) or score != score:
             raise ValueError(f"the scorer gave {score!r:.60}: it must give a number")
         return float(score)

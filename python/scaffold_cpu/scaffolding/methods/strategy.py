@@ -38,6 +38,7 @@ DEFAULT_SAMPLING = {"temperature": 0.7, "top_p": 0.95}
 _RANDOMNESS = ("temperature", "top_k", "top_p", "min_p")
 # A worker's settings that are about a whole text, where a search sends it steps.
 _WHOLE_TEXT = (*TOKEN_LIMITS, "stop_line")
+_USE_A_SCORED = "use --strategy best-of-n, weighted-vote or a search"
 # The keywords of a factory that no option may set.
 _SUPPLIED = ("sampling_params", "samples", "scorer", "extract_answer", "same_answer")
 
@@ -207,9 +208,12 @@ class Strategy:
         for key in self._options:
             if key not in known and (self._method or key in _SUPPLIED or not self._takes(key)):
                 listed = f"its options are {', '.join(known)}" if known else "it has none"
+                listed = _USE_A_SCORED if key == "scorer" else listed
                 raise ValueError(f"the strategy {self.name} has no option {key!r}: {listed}")
         if self._reward_model and not self._takes("scorer"):
-            raise ValueError(f"the strategy {self.name} has no scorer to use a reward model for")
+            raise ValueError(
+                f"the strategy {self.name} has no scorer to use a reward model for: {_USE_A_SCORED}"
+            )
         if self._reward_model and "scorer" in self._options:
             raise ValueError("a reward model is the scorer, so the option scorer cannot apply")
 
