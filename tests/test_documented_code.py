@@ -5,7 +5,9 @@ starts with `# NAME.py` is saved under that name, for a later command. To save t
 the smallest real model and a few tokens.
 """
 
+import gzip
 import io
+import json
 import os
 import re
 import runpy
@@ -37,6 +39,9 @@ NOT_RUN = {
     "GIT_LFS_SKIP_SMUDGE=1 git clone ": "needs GitHub",
     "scaffold-cpu run --trtllm ~/TensorRT-LLM --max-tokens 64 ~/": "needs a real checkout",
     "TRTLLM_SOURCE=": "needs a real checkout",
+    "scaffold-cpu eval train.jsonl ": "needs hundreds of problems; see test_checked_answers.py",
+    "scaffold-cpu fit graded.jsonl ": "needs those results",
+    'scaffold-cpu ask "What is 17 + 26?" --strategy weighted-vote --reward-model': "needs that probe",
     "lm_eval ": "downloads a data set and takes hours; see tests/server/test_lm_eval.py",
 }
 
@@ -53,11 +58,23 @@ PRINTS = {
         r"\n4 .* 16\.0\n",
         r"(?s)greedy.*vote.* p",
         "",
+        r"\nvote of 4, temperature=1.0 +3 ",
+        "",
+        "Wrote 24 samples",
+        "",
+        REPORT,
         r"^[01]\.0 .*wins=[01]",
     ],
     "docs/install.md": [r"(?i)threads\W+\d"],
     "docs/method-results.md": [r"\nbeam of 3 against vote of 3: wins ", REPORT],
-    "docs/methods.md": [ANSWER, r"\nScores: [01]\.", "", ANSWER],
+    "docs/methods.md": [
+        ANSWER,
+        r"\nScores: [01]\.",
+        r"\nIt passes \d of the question's 1 tests",
+        REPORT,
+        "",
+        ANSWER,
+    ],
     "docs/scaffolding.md": [r"\b43\b", "", "Rotterdam"],
     "docs/scaling.md": [r"(?s)^Ranks: 2\..*France is Paris", r"^\[\d+, \d+\]\n$"],
     "docs/server.md": ["", r"\b42\b"],
@@ -120,6 +137,8 @@ class Reader:
         problems = (ROOT / "examples/problems.jsonl").read_text().splitlines(keepends=True)
         (folder / "gsm8k-test.jsonl").write_text(problems[0])
         (folder / "gsm8k-shots.jsonl").write_text(problems[1])
+        code = {"prompt": "def f():", "entry_point": "f", "test": "def check(f): assert f() == 1"}
+        (folder / "HumanEval.jsonl.gz").write_bytes(gzip.compress(json.dumps(code).encode()))
         monkeypatch.chdir(folder)
         monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
         monkeypatch.setattr(sys, "path", [*sys.path])
@@ -177,9 +196,14 @@ class Reader:
 
     def _less(self, arguments):
         """The flags that make a command quick."""
-        if not self.model or arguments[0] in ("view", "info") or arguments[1] == "--compare":
+        if (
+            not self.model
+            or arguments[0] in ("view", "info", "export")
+            or arguments[1] == "--compare"
+        ):
             return []
         model = [self.model] if arguments[0] == "chat" else ["--model", self.model]
+        model = [] if "--base-url" in arguments else model
         limit = ["--limit", "1"] if arguments[0] == "eval" else []
         return [*model, *limit, "--max-tokens", "4"]
 

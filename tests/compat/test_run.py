@@ -117,3 +117,22 @@ def test_one_replacement_for_two_models_gets_a_warning(run, script, tiny_dir):
     assert "both big/writer and big/prm" in both and "--model OLD=NEW" in both
     apart = ("--model", tiny_dir, "--model", f"big/prm={tiny_dir}")
     assert "OLD=NEW" not in run(*apart, program, "big/writer", "big/prm", "big/writer").stderr
+
+
+@pytest.mark.parametrize(
+    ("taking", "line"),
+    [
+        ("from tensorrt_llm.scaffolding import Controller, fork", 1),
+        ("from tensorrt_llm.scaffolding import *", 2),
+        ("import tensorrt_llm.scaffolding as it; Controller, fork = it.Controller, it.fork", 1),
+    ],
+)
+def test_a_name_that_upstream_lacks_is_pointed_out_once(run, script, taking, line):
+    again = "import tensorrt_llm.scaffolding.controller as file; file.fork"
+    program = script(f"{taking}\nprint(Controller, fork)\n{again}\n")
+
+    said = run(program).stderr
+
+    assert said.count("TensorRT-LLM has no") == 1
+    assert f"{program}:{line}: UserWarning: TensorRT-LLM has no fork" in said
+    assert "use ParallelProcess" in said

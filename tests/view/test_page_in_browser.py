@@ -1,10 +1,13 @@
 """The page as a reader gets it: in a real browser, from a file."""
 
 import pytest
+from scaffold_cpu.cli import main
+from scaffold_cpu.evaluation import evaluate
 from scaffold_cpu.scaffolding import GenerationTask, StreamGenerationTask, note
 from scaffold_cpu.scaffolding.runtime.result import result_page
 from scaffold_cpu.view.page import page_html, write_page
 from scaffolding.scripted import GENERATION, Following, ScriptedWorker, answer
+from support.replying import write_replying_model
 from support.waiting import wait_until
 from view.browser import chromium
 from view.runs import run_of, voted
@@ -229,3 +232,19 @@ def test_a_notebook_shows_the_page_in_a_frame_apart_from_itself(browser, tmp_pat
     page.wait_for(".task .text")
     assert page.texts(".task .text") == [MARKUP]
     page.driver.switch_to.default_content()
+
+
+def test_a_sweep_has_a_row_for_each_setting_and_shows_one_run_at_a_time(browser, tmp_path):
+    model = write_replying_model(tmp_path / "model", ["def f(x):\n    return 3"])
+    rows = [{"text": "Double it.", "test_list": ["assert f(1) == 2"]}]
+    method = {"strategy": "best-of-n", "samples": 1, "options": {"scorer": "tests"}}
+    sweep = {"max_tokens": range(2, 12)}
+    evaluate(rows, model, seed=range(3), sweep=sweep, output=tmp_path / "runs", **method)
+
+    assert main(["view", str(tmp_path / "runs"), "--output", str(tmp_path / "page.html")]) == 0
+
+    page = browser.open(tmp_path / "page.html")
+    assert len(page.all("table.settings tbody tr")) == 10 and page.texts(".mark") == ["0/30"]
+    assert len(page.all(".column")) == 1 and len(page.all("select.run option")) == 30
+    assert "assert f(1) == 2" in page.texts(".card .error")[0]
+    assert browser.errors() == []

@@ -12,13 +12,13 @@ from collections.abc import Sequence
 
 from scaffold_cpu import __version__, _native
 
-from . import ask, chat, evaluate, fit, run, serve, view
+from . import ask, chat, evaluate, export, fit, run, serve, view
 from .options import DEFAULT_MODEL
 from .terminal import Parser, run_reporting_mistakes
 
 __all__ = ["main"]
 
-_SUBCOMMANDS = (ask, chat, evaluate, fit, view, serve, run)
+_SUBCOMMANDS = (ask, chat, evaluate, export, fit, view, serve, run)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -50,6 +50,7 @@ def add_parser(subparsers: options.Subparsers) -> None:
     parser = subparsers.add_parser("ask", help=summary, description=summary)
     parser.add_argument("question", metavar="QUESTION", help="the question, or - to read stdin")
     options.add_model_option(parser)
+    options.add_server_option(parser)
     parser.add_argument(
         "--raw",
         action="store_true",
@@ -61,7 +62,7 @@ def add_parser(subparsers: options.Subparsers) -> None:
     options.add_chat_options(parser)
     options.add_sampling_options(parser)
     options.add_engine_options(parser)
-    parser.set_defaults(handler=_ask, strategy=None, model=options.DEFAULT_MODEL)
+    parser.set_defaults(handler=_ask, strategy=None)
 
 
 def _ask(args: argparse.Namespace) -> None:
@@ -70,6 +71,8 @@ def _ask(args: argparse.Namespace) -> None:
         raise ValueError("the question is empty")
     if args.strategy is None:
         args.strategy = "best-of-n" if "scorer" in dict(args.option or ()) else "vote"
+    if args.base_url is None and args.model is None:
+        args.model = options.DEFAULT_MODEL
     setup = options.setup_of(args, "raw" if args.raw else "chat")
     question = question if args.raw else question.strip()
     is_open = not args.raw and kind_asked(question) == "prose"
@@ -182,9 +185,10 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
     else:
         yield from _method_lines(report["metadata"])
         yield f"Answer: {'none' if report['answer'] is None else _short(report['answer'])}"
+    engine = "{isa}, threads: {num_threads}" if report["isa"] else "on the server"
     yield (
         "{generated_tokens} tokens in {seconds:.1f} s: {tokens_per_second:.1f} tokens per second "
-        "({isa}, threads: {num_threads}). Prompt tokens: {prefill_tokens} computed, "
+        f"({engine}). Prompt tokens: {{prefill_tokens}} computed, "
         "{cached_tokens} reused."
     ).format_map(report)
 

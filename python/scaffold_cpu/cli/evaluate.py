@@ -14,19 +14,23 @@ from scaffold_cpu.evaluation import (
     SAMPLES_IN_FLIGHT,
     Failure,
     Report,
+    Sweep,
     compare,
     evaluate,
     read_run,
+    read_runs,
+    table_writer,
+    write_table,
 )
 from scaffold_cpu.records import FileError, printable
 from scaffold_cpu.scaffolding import SAMPLES_HELP
 
 from . import options
 from .figures import check_plot_path, draw_comparison, format_comparison
-from .terminal import one_line
+from .terminal import check_output, one_line
 
 # What `--compare` can be used with when there is nothing to run.
-_COMPARISON_OPTIONS = ("compare", "plot", "json")
+_COMPARISON_OPTIONS = ("compare", "plot", "table", "json")
 
 
 def add_parser(subparsers: options.Subparsers) -> None:
@@ -37,6 +41,7 @@ def add_parser(subparsers: options.Subparsers) -> None:
     add = parser.add_argument
     add("file", metavar="FILE", type=Path, nargs="?", help="JSONL, JSON, CSV or Parquet")
     options.add_model_option(parser)
+    options.add_server_option(parser)
     add("--limit", type=options.positive_int, metavar="N", help="only the first N problems")
     add(
         "--concurrency",
@@ -71,7 +76,13 @@ def add_parser(subparsers: options.Subparsers) -> None:
 
     add = parser.add_argument_group("results").add_argument
     add("--json", action="store_true", help="print the report as JSON")
-    add("--output", type=Path, metavar="FILE", help="append each result here, and resume from it")
+    add(
+        "--output",
+        type=Path,
+        metavar="FILE",
+        help="append results here, and resume; for many runs, a folder",
+    )
+    add("--table", type=Path, metavar="FILE", help="write a row for each setting (csv, md, tex)")
     add("--plot", type=Path, metavar="IMAGE", help="draw accuracy against tokens (png, svg, pdf)")
     add(
         "--compare",
@@ -79,7 +90,7 @@ def add_parser(subparsers: options.Subparsers) -> None:
         nargs="+",
         action="extend",
         metavar="RESULTS",
-        help="--output files of earlier runs, to show in the table and the plot; FILE is optional",
+        help="earlier files or folders, to show in the table and the plot; FILE is optional",
     )
     add = parser.add_argument_group("sample store").add_mutually_exclusive_group().add_argument
     add(
@@ -101,6 +112,15 @@ def add_parser(subparsers: options.Subparsers) -> None:
     options.add_sampling_options(parser)
     options.add_engine_options(parser)
 
+    add = parser.add_argument_group("many runs").add_argument
+    add("--seed", type=_seeds, metavar="N[,N...]", help="a run for each (default: 0)")
+    add(
+        "--sweep",
+        action="append",
+        metavar="KEY=V1,V2",
+        help="a run for each value of a flag or of an option; may be repeated",
+    )
+
     add = parser.add_argument_group("replicas").add_argument
     add("--replicas", type=options.positive_int, metavar="N", help="run N engines, on Ray")
     add("--ray-address", metavar="ADDRESS", help="a Ray cluster (default: start a local Ray)")
@@ -111,6 +131,41 @@ def _counts(text: str) -> list[int]:
     return [options.positive_int(count.strip()) for count in text.split(",")]
 
 
+def _seeds(text: str) -> int | list[int]:
+    try:
+        seeds = [int(seed) for seed in text.split(",")]
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"must be whole numbers, not {text!r}") from None
+    return seeds if len(seeds) > 1 else seeds[0]
+
+
+def _sweep(parser: argparse.ArgumentParser, args: argparse.Namespace) -> dict[str, list[Any]]:
+    """By the keywords of `evaluate`. Each value is read as its flag or `--option` would read it."""
+    sweep: dict[str, list[Any]] = {}
+    for text in args.sweep or ():
+        key, listed = options.key_and_value(text)
+        texts = text.partition("=")[2].split(",")
+        if isinstance(listed, list):  # In JSON, a value can hold a comma.
+            texts = [each if isinstance(each, str) else json.dumps(each) for each in listed]
+        values = [options.key_and_value(f"{key}={each}")[1] for each in texts]
+        if flag := parser._option_string_actions.get("--" + key.replace("_", "-")):
+            if getattr(args, key := flag.dest, None) != flag.default:
+                parser.error(f"{flag.option_strings[0]} is both given and swept")
+            if flag.nargs != 0:
+                values = [_as_flag(parser, flag, each) for each in texts]
+            elif not all(isinstance(each, bool) for each in values):
+                parser.error(f"--sweep {text}: the values of a switch are true and false")
+            elif key == "no_think" or flag.const is False:
+                key, values = key.removeprefix("no_"), [not each for each in values]
+        if sweep.setdefault(key, values) is not values:
+            parser.error(f"{key} is swept twice")
+    return sweep
+
+
+def _as_flag(parser: argparse.ArgumentParser, flag: argparse.Action, text: str) -> Any:
+    return getattr(parser.parse_args([f"{flag.option_strings[0]}={text}"]), flag.dest)
+
+
 def _eval(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
     if args.file is None:
         _require_comparison_only(parser, args)
@@ -118,29 +173,40 @@ def _eval(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
         parser.error("--ray-address needs --replicas")
     if args.plot:
         check_plot_path(args.plot, _files_in_use(args))
-    runs = {str(path): read_run(path) for path in args.compare or ()}
+    if args.table:
+        table_writer(args.table)
+        check_output(args.table, "the table", _files_in_use(args))
+    runs = read_runs(args.compare) if args.compare else {}
 
     printed: dict[str, Any] = {"format_version": 1}
-    report = None if args.file is None else _run(args)
-    if report:
-        runs[str(args.output or "this run")] = report.run
-        printed |= report.to_dict()
+    reports: dict[str, Report] = {}
+    if args.file is not None and isinstance(done := _run(args, _sweep(parser, args)), Sweep):
+        reports = done.reports
+    elif args.file is not None:
+        reports = {str(args.output or "this run"): done}
+        printed |= done.to_dict()
+    runs |= {name: report.run for name, report in reports.items() if report.run.results}
+    failures = [failure for report in reports.values() for failure in report.failures]
+    names = ("replayed_tokens", "generated_tokens")
+    costs = {name: sum(getattr(report, name) for report in reports.values()) for name in names}
     try:
         comparison = compare(runs)
         if args.json:
-            print(json.dumps(printed | (comparison.to_dict() if args.compare else {})))
+            printed |= costs | {"failed": len(failures)} if reports else {}
+            is_lone = "settings" in printed and not args.compare
+            print(json.dumps(printed | ({} if is_lone else comparison.to_dict())))
         else:
             print(printable(format_comparison(comparison)))
-            if report and report.replayed_tokens:
-                print(
-                    f"\n{report.replayed_tokens:,} tokens were replayed from the sample store, "
-                    f"and {report.generated_tokens:,} generated"
-                )
+            if costs["replayed_tokens"]:
+                replayed = "{:,} tokens were replayed from the sample store, and {:,} generated"
+                print("\n" + replayed.format(*costs.values()))
         if args.plot:
             draw_comparison(comparison, args.plot)
+        if args.table:
+            write_table(comparison, args.table)
     finally:
-        _report_failures(args.file, report.failures if report else [])
-    return 1 if report and report.failures else 0
+        _report_failures(args.file, failures)
+    return 1 if failures else 0
 
 
 def _require_comparison_only(parser: argparse.ArgumentParser, args: argparse.Namespace) -> None:
@@ -158,13 +224,20 @@ def _files_in_use(args: argparse.Namespace) -> dict[Path, str]:
     return {path: role for path, role in roles.items() if path is not None}
 
 
-def _run(args: argparse.Namespace) -> Report:
+def _run(args: argparse.Namespace, sweep: dict[str, list[Any]]) -> Any:
+    is_remote = args.base_url is not None or "base_url" in sweep
+    sampling = options.sampling_options(args)
     return evaluate(
         args.file,
-        args.model or _model_to_resume(args.output) or options.DEFAULT_MODEL,
+        args.model
+        or _model_to_resume(args.output)
+        or (None if is_remote else options.DEFAULT_MODEL),
+        base_url=args.base_url,
+        seed=sampling.pop("seed", 0),
+        sweep=sweep,
         strategy=args.strategy,
         samples=args.samples,
-        sampling_params=options.sampling_options(args),
+        sampling_params=sampling,
         limit=args.limit,
         prompt_template=args.prompt_template,
         shots=args.shots,

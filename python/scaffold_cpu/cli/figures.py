@@ -13,6 +13,7 @@ from scaffold_cpu.records import FileError, opening
 from .terminal import check_output
 
 _INTERVAL = f"{CONFIDENCE:.0%} interval"
+_COUNTS = ("total_samples", "truncated_samples", "unsupported_samples")
 _VALUE_COLUMNS = 60
 _SUFFIXES = (".png", ".svg", ".pdf")
 # With more runs, the legend would cover the points, and they would cover each other.
@@ -20,12 +21,32 @@ _RUNS_INSIDE = 5
 
 
 def format_comparison(comparison: Comparison) -> str:
+    if comparison.is_crowded:
+        return _settings(comparison)
     parts = [_runs(comparison.summaries), "\n".join(_cut_samples(comparison.summaries))]
     for summary, curve in zip(comparison.summaries, comparison.curves, strict=True):
         if len(curve) > 1:
             parts.append(f"{summary.name}, by the number of samples:\n{_curve(curve)}")
     parts += map(_verdict, comparison.pairs)
     return "\n\n".join(filter(None, parts))
+
+
+def _settings(comparison: Comparison) -> str:
+    rows = [
+        (
+            row.name,
+            f"{len(row.seeds)}",
+            f"{row.curve[-1].accuracy:.3f}",
+            "{:.3f} to {:.3f}".format(*row.curve[-1].confidence_interval),
+            f"{row.curve[-1].tokens_per_problem:,.1f}",
+            f"+{row.wins} -{row.losses}, p = {row.p_value:.2g}",
+        )
+        for row in comparison.table
+    ]
+    head = ("setting", "seeds", "accuracy", _INTERVAL, "tokens per problem", "against the best")
+    totals = [sum(getattr(each, name) or 0 for each in comparison.summaries) for name in _COUNTS]
+    counts = "{:,} problems. Of {:,} samples, {:,} hit the token limit and {:,} are unsupported."
+    return f"{_table([head, *rows])}\n\n{counts.format(comparison.table[0].problems, *totals)}"
 
 
 def _runs(summaries: Sequence[Summary]) -> str:
@@ -117,15 +138,17 @@ def draw_comparison(comparison: Comparison, path: Path) -> None:
     from matplotlib.figure import Figure
     from matplotlib.ticker import LogLocator, NullFormatter, PercentFormatter
 
+    named: Any = comparison.table if comparison.is_crowded else comparison.summaries
+    curves = [row.curve for row in named] if comparison.is_crowded else comparison.curves
     # A dollar sign in a run's name is not mathematics, and an SVG keeps its text as text.
     with rc_context({"text.parse_math": False, "svg.fonttype": "none"}):
-        is_crowded = len(comparison.curves) > _RUNS_INSIDE
+        is_crowded = len(curves) > _RUNS_INSIDE
         figure = Figure(figsize=(9, 5) if is_crowded else (6.4, 4.2), layout="constrained")
         axes = figure.subplots()
         legend: dict[str, Any] = {}
-        verb, costs = _costs(comparison.curves)
+        verb, costs = _costs(curves)
         # Seven markers and ten colours give seventy different pairs.
-        runs = zip(comparison.summaries, comparison.curves, costs, cycle("osD^vPX"))
+        runs = zip(named, curves, costs, cycle("osD^vPX"))
         for number, (summary, curve, cost, marker) in enumerate(runs):
             legend |= _draw_run(axes, _legible(summary.name), curve, cost, f"C{number}", marker)
         place: Any = {"loc": "upper left", "bbox_to_anchor": (1, 1)} if is_crowded else {}
@@ -136,7 +159,7 @@ def draw_comparison(comparison: Comparison, path: Path) -> None:
         axes.set_xlabel(f"Tokens {verb} per problem")
         axes.set_ylabel("Accuracy")
         tokens = [each for cost in costs for each in cost]
-        if len(tokens) > len(comparison.curves) and max(tokens) >= 5 * min(tokens) > 0:
+        if len(tokens) > len(curves) and max(tokens) >= 5 * min(tokens) > 0:
             axes.set_xscale("log")
             axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
             axes.xaxis.set_major_formatter("{x:,.0f}")

@@ -12,6 +12,7 @@ from scaffold_cpu.scaffolding import (
     DEFAULT_THINKING_TOKENS,
     SAMPLES_HELP,
     STRATEGY_NAMES,
+    RemoteServer,
     Setup,
 )
 
@@ -94,6 +95,11 @@ def add_model_option(parser: "argparse._ActionsContainer") -> None:
     parser.add_argument("--model", help=f"Hub id, folder or GGUF file (default: {DEFAULT_MODEL})")
 
 
+def add_server_option(parser: argparse.ArgumentParser) -> None:
+    summary = "use this OpenAI-compatible server's model; its key is in OPENAI_API_KEY"
+    parser.add_argument("--base-url", metavar="URL", help=summary)
+
+
 def add_engine_options(parser: argparse.ArgumentParser) -> None:
     group = _add_group(parser, "engine", _ENGINE)
     group.add_argument(
@@ -170,12 +176,16 @@ def setup_of(
 ) -> Setup:
     for name in _given(args, "samples", "option") if args.strategy is None else ():
         raise ValueError(f"--{name} needs --strategy")
+    server = None
+    if getattr(args, "base_url", None) is not None:
+        args.model = (server := RemoteServer(args.base_url, args.model)).model
     return Setup.of(
         args.model,
         EngineOptions.of(args.model, engine_options(args) | engine),
         sampling_params=sampling_options(args),
         strategy=args.strategy,
         samples=args.samples,
+        server=server,
         prompts=prompts,
         system=args.system,
         think=not args.no_think,

@@ -1,12 +1,13 @@
 """`scaffold-cpu view`: write results files as one HTML page."""
 
 import argparse
+import re
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from scaffold_cpu.evaluation import Run, compare, read_run, with_common_fingerprints
+from scaffold_cpu.evaluation import Run, compare, read_runs, with_common_fingerprints
 from scaffold_cpu.records import FileError
 from scaffold_cpu.view import check_page_path, page_html, write_page
 
@@ -18,14 +19,14 @@ def add_parser(subparsers: options.Subparsers) -> None:
     summary = "show the results of eval on one HTML page, which works offline"
     parser = subparsers.add_parser("view", help=summary, description=summary)
     add = parser.add_argument
-    add("results", metavar="RESULTS", type=Path, nargs="+", help="--output files of eval")
+    add("results", metavar="RESULTS", type=Path, nargs="+", help="files or folders of eval")
     add("--output", metavar="PAGE", type=Path, required=True, help="the HTML file to write")
     parser.set_defaults(handler=_view)
 
 
 def _view(args: argparse.Namespace) -> None:
     check_page_path(args.output)
-    runs = {str(path): read_run(path) for path in args.results}
+    runs = read_runs(args.results)
     for path, run in runs.items():
         if not run.results:
             raise FileError(Path(path), "it has no results yet")
@@ -47,7 +48,9 @@ def _view(args: argparse.Namespace) -> None:
             with_common_fingerprints(runs).items(), figures["runs"], strict=True
         )
     ]
-    write_page(args.output, page_html(shown, _without_folders(figures["pairs"])))
+    write_page(
+        args.output, page_html(shown, *_without_folders([figures["pairs"], figures["table"]]))
+    )
     print(f"Wrote {one_line(str(args.output))}")
 
 
@@ -57,6 +60,8 @@ def _without_folders(value: Any) -> Any:
         return {key: _without_folders(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return list(map(_without_folders, value))
+    if isinstance(value, str) and ", " in value:  # A setting's name, such as `vote, model=/a/b`.
+        return re.sub(r"(?<=\w=)(/|[A-Z]:\\)[^,]*[/\\]", "", value)
     return Path(value).name if isinstance(value, str) and Path(value).is_absolute() else value
 
 
@@ -65,11 +70,12 @@ def _figures(runs: Mapping[str, Run]) -> dict[str, Any]:
     if len({Path(path).name for path in runs}) == len(runs):
         runs = {Path(path).name: run for path, run in runs.items()}
     try:
-        return compare(runs).to_dict()
+        comparison = compare(runs)
+        return comparison.to_dict() | ({"pairs": []} if comparison.is_crowded else {"table": []})
     except ValueError as error:
         warnings.warn(f"{error}, so each is shown with its own", stacklevel=1)
     alone = [
         compare([run]).to_dict()["runs"][0] | {"name": f"{run.name} ({key})"}
         for key, run in runs.items()
     ]
-    return {"runs": alone, "pairs": []}
+    return {"runs": alone, "pairs": [], "table": []}

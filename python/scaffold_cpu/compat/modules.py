@@ -19,6 +19,7 @@ from scaffold_cpu.scaffolding import (
 )
 
 from .llm import LLM, Config, GenerationResult, SamplingParams
+from .portability import UPSTREAM_NAMES, OwnNames
 from .task_result import RESULT
 
 Modules = dict[str, dict[str, Any]]
@@ -108,6 +109,7 @@ def scaffolding_modules() -> Modules:
     names = {name: getattr(scaffolding, name) for name in scaffolding.__all__}
     names["TRTLLMWorker"] = scaffolding.CpuWorker
     names |= {"QueryCollector": QueryCollector, "system_prompt": system_prompt}
+    names = {name: names[name] for name in UPSTREAM_NAMES} | {"__getattr__": OwnNames(names)}
     files = {f"tensorrt_llm.scaffolding.{file}": names for file in _SCAFFOLDING_FILES}
     return {"tensorrt_llm.scaffolding": names, **files}
 

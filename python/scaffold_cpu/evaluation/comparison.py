@@ -1,10 +1,12 @@
 """Runs side by side, with a verdict on each two."""
 
 import logging
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from itertools import combinations
 from os import PathLike
+from statistics import fmean
 from typing import Any
 
 from .figures import CurvePoint, Summary, curve_of, summarise
@@ -12,6 +14,9 @@ from .records import Run, differences
 from .results_file import read_runs
 
 _log = logging.getLogger(__name__)
+
+_FEW_RUNS = 6
+_IN_THE_NAME = ("strategy", "samples", "scorer")
 
 
 @dataclass(frozen=True)
@@ -28,11 +33,34 @@ class Pair:
 
 
 @dataclass(frozen=True)
+class TableRow:
+    """The runs of one setting, pooled over their seeds."""
+
+    name: str
+    strategy: str
+    # Those in which the rows differ.
+    settings: dict[str, Any]
+    seeds: list[int]
+    problems: int
+    curve: list[CurvePoint]
+    # Against the most accurate row: problems that more of this one's seeds get right, and fewer.
+    wins: int
+    losses: int
+    p_value: float
+
+
+@dataclass(frozen=True)
 class Comparison:
     # A summary and a curve for each run, in the order given.
     summaries: list[Summary]
     curves: list[list[CurvePoint]]
     pairs: list[Pair]
+    table: list[TableRow] = field(default_factory=list)
+
+    @property
+    def is_crowded(self) -> bool:
+        """Whether a reader is better served by the table than by every run and every pair."""
+        return len(self.summaries) > (2 if len(self.table) < len(self.summaries) else _FEW_RUNS)
 
     def to_dict(self) -> dict[str, Any]:
         """As `eval --json --compare` prints it."""
@@ -40,7 +68,8 @@ class Comparison:
             asdict(summary) | {"curve": [asdict(point) for point in curve]}
             for summary, curve in zip(self.summaries, self.curves, strict=True)
         ]
-        return {"runs": runs, "pairs": [asdict(pair) for pair in self.pairs]}
+        rest = {"pairs": list(map(asdict, self.pairs)), "table": list(map(asdict, self.table))}
+        return {"runs": runs, **rest}
 
 
 def compare(runs: Mapping[str, Run] | Iterable[Run | str | PathLike[str]]) -> Comparison:
@@ -59,7 +88,53 @@ def compare(runs: Mapping[str, Run] | Iterable[Run | str | PathLike[str]]) -> Co
         summaries=[summarise(name, run.results) for name, run in named.items()],
         curves=[curve_of(run) for run in named.values()],
         pairs=[_pair(a, named[a], b, named[b]) for a, b in combinations(named, 2)],
+        table=_table(list(named.values())),
     )
+
+
+def by_setting(runs: Iterable[Run]) -> dict[str, tuple[dict[str, Any], list[Run]]]:
+    """Runs that differ only in their seeds, under a name, with the settings that set them apart."""
+    groups: list[tuple[dict[str, Any], list[Run]]] = []
+    for run in runs:
+        own = {name: value for name, value in run.settings.items() if name != "seed"}
+        own = own | (own.pop("options", None) or {})
+        # Other weights under one name are another model.
+        own["weights"] = run.engine.get("weights")
+        if (group := next((g for g in groups if not differences(g[0], own)), None)) is None:
+            groups.append(group := (own, []))
+        group[1].append(run)
+    varied = dict.fromkeys(name for own, _ in groups for name in differences(groups[0][0], own))
+    # A digest is shown only where what it belongs to is the same.
+    owners = {
+        name: "model" if name == "weights" else name.removesuffix("_source") for name in varied
+    }
+    shown = [name for name, owner in owners.items() if owner == name or owner not in varied]
+    named: dict[str, tuple[dict[str, Any], list[Run]]] = {}
+    for own, members in groups:
+        told = (name for name in shown if name not in _IN_THE_NAME and own.get(name) is not None)
+        name = ", ".join([members[0].name, *(f"{key}={own[key]}" for key in told)])
+        name += f" ({len(named) + 1})" if name in named else ""
+        named[name] = {key: own.get(key) for key in shown}, members
+    return named
+
+
+def _table(runs: list[Run]) -> list[TableRow]:
+    groups, shares = by_setting(runs), {}
+    for name, (_, members) in groups.items():
+        verdicts = defaultdict(list)
+        for result in (result for run in members for result in run.results):
+            verdicts[result.fingerprint].append(result.correct)
+        shares[name] = {problem: fmean(own) for problem, own in verdicts.items()}
+    best, rows = max(shares.values(), key=lambda own: sum(own.values())), []
+    for name, (settings, members) in groups.items():
+        wins = sum(share > best[problem] for problem, share in shares[name].items())
+        losses = sum(share < best[problem] for problem, share in shares[name].items())
+        seeds = [run.settings.get("seed", 0) for run in members]
+        figures = len(members[0].results), curve_of(*members), wins, losses, sign_test(wins, losses)
+        rows.append(
+            TableRow(name, str(members[0].settings.get("strategy")), settings, seeds, *figures)
+        )
+    return rows
 
 
 def sign_test(wins: int, losses: int) -> float:

@@ -1,7 +1,7 @@
 """Accuracy with its uncertainty and its cost, for a run and for each smaller number of samples."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -79,7 +79,7 @@ def _is_unsupported(graded: Result | Sample) -> bool:
     return graded.failure is not None and graded.answer == UNSUPPORTED
 
 
-def wilson_interval(successes: float, trials: int) -> tuple[float, float]:
+def wilson_interval(successes: float, trials: float) -> tuple[float, float]:
     """Unlike the normal approximation, it holds for few trials and for rates near 0 or 1."""
     z, failures = _Z, max(trials - successes, 0)
     centre = (successes + z**2 / 2) / (trials + z**2)
@@ -129,16 +129,24 @@ class _Figures(NamedTuple):
     prefill_tokens: float | None
 
 
-def curve_of(run: Run) -> list[CurvePoint]:
-    """A point for each of the run's counts that all of its results can speak for."""
+def curve_of(*runs: Run) -> list[CurvePoint]:
+    """A point for each count that all results can speak for. The runs differ only in seed."""
+    run, points = runs[0], []
     if not run.results:
         return []
-    points, largest = [], run.settings.get("samples")
-    for count in run.counts[:-1]:
-        known = [each for result in run.results if (each := _with_fewer(run, result, count))]
-        if len(known) == len(run.results):
-            points.append(_point(count, known))
-    return [*points, _point(largest, [_as_run(each, largest) for each in run.results])]
+    largest = run.settings.get("samples")
+    for count in (*run.counts[:-1], None):
+        by_problem = defaultdict(list)
+        for each in runs:
+            copies: Counter[str] = Counter()
+            for result in each.results:
+                copies[result.fingerprint] += 1
+                known = _with_fewer(each, result, count) if count else _as_run(result, largest)
+                by_problem[result.fingerprint, copies[result.fingerprint]].append(known)
+        problems: list[Any] = list(by_problem.values())
+        if all(map(all, problems)):
+            points.append(_point(count or largest, problems))
+    return points
 
 
 def _as_run(result: Result, count: int | None) -> _Figures:
@@ -160,15 +168,21 @@ def _with_fewer(run: Run, result: Result, count: int) -> _Figures | None:
     return _Figures(chance(pool, count), pass_at_k(pool, count), tokens, prefill)
 
 
-def _point(count: int | None, problems: Sequence[_Figures]) -> CurvePoint:
-    correct = fsum(problem.correct for problem in problems)
+def _point(count: int | None, by_problem: Sequence[Sequence[_Figures]]) -> CurvePoint:
+    problems = [each for seeds in by_problem for each in seeds]
+    means = [fmean(each.correct for each in seeds) for seeds in by_problem]
+    accuracy = fmean(means)
+    # Seeds share their problems, so they count for as many independent trials as would vary so.
+    spread = fmean((each - accuracy) ** 2 for each in means)
+    worth = accuracy * (1 - accuracy) / max(spread, 1e-12)
+    trials = min(len(means) * max(worth, 1), len(problems))
     passes = [problem.any_correct for problem in problems if problem.any_correct is not None]
     computed = [p.tokens + p.prefill_tokens for p in problems if p.prefill_tokens is not None]
     return CurvePoint(
         samples=count,
-        accuracy=correct / len(problems),
+        accuracy=accuracy,
         # An average over subsets varies less than a verdict does, so this interval errs wide.
-        confidence_interval=wilson_interval(correct, len(problems)),
+        confidence_interval=wilson_interval(fsum(means) * (trials / len(means)), trials),
         pass_at_k=fmean(passes) if len(passes) == len(problems) else None,
         tokens_per_problem=fmean(problem.tokens for problem in problems),
         computed_per_problem=fmean(computed) if len(computed) == len(problems) else None,

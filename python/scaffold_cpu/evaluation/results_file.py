@@ -43,16 +43,37 @@ def read_run(path: str | PathLike[str]) -> Run:
 
 
 def read_runs(runs: Any) -> dict[str, Run]:
-    """Runs or their files, by name."""
-    if not isinstance(runs, Mapping):
-        given = enumerate([runs] if isinstance(runs, str | PathLike | Run) else runs, start=1)
-        runs = dict(
-            (f"run {number}", each) if isinstance(each, Run) else (str(each), read_run(each))
-            for number, each in given
-        )
-    if not runs:
+    """Runs, their files or folders of those, by name."""
+    if isinstance(runs, Mapping):
+        found = dict(runs)
+    else:
+        found = {}
+        for number, each in enumerate(
+            [runs] if isinstance(runs, str | PathLike | Run) else runs, 1
+        ):
+            if isinstance(each, Run):
+                found[f"run {number}"] = each
+            else:
+                found |= (
+                    _runs_in(Path(each)) if Path(each).is_dir() else {str(each): read_run(each)}
+                )
+    if not found:
         raise ValueError("there are no runs to compare")
-    return dict(runs)
+    return found
+
+
+def is_results_file(path: Path) -> bool:
+    with suppress(OSError), path.open("rb") as file:
+        return file.read(len(_OPENING)) == _OPENING
+    return False
+
+
+def _runs_in(folder: Path) -> dict[str, Run]:
+    """It may also hold problems, exports, and the empty files of runs that have not begun."""
+    runs = {str(p): read_run(p) for p in sorted(folder.glob("*.jsonl")) if is_results_file(p)}
+    if not (runs := {name: run for name, run in runs.items() if run.results}):
+        raise FileError(folder, "there are no results in this folder")
+    return runs
 
 
 def _header_line(run: Run) -> bytes:

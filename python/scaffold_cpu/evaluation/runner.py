@@ -106,6 +106,13 @@ def length_of(prompt: str | list[int], tokenizer: Any) -> int:
     return len(tokenizer.encode(prompt) if isinstance(prompt, str) else prompt)
 
 
+def _prompt_tokens(prompt: str | list[int], tokenizer: Any, trace: Mapping[str, Any]) -> int:
+    if tokenizer is not None:
+        return length_of(prompt, tokenizer)
+    first = {"tasks": trace["tasks"][:1]}  # Only the server has counted them.
+    return total_in(first, "prefill_tokens") + total_in(first, "cached_tokens")
+
+
 def _as_they_finish(futures: Iterable["Future[Result]"]) -> Iterator["Future[Result]"]:
     """`as_completed`, in a way that Ctrl-C can interrupt on every platform."""
     finished: SimpleQueue[Future[Result]] = SimpleQueue()
@@ -148,7 +155,7 @@ def _attempt(
         truncated=output.finish_reason == "length",
         tokens=total_in(trace, "generated_tokens") - discarded,
         discarded_tokens=discarded,
-        prompt_tokens=length_of(prompt, worker.tokenizer),
+        prompt_tokens=_prompt_tokens(prompt, worker.tokenizer, trace),
         elapsed=0.0,
         text=output.text,
         thinking=split.reply_start,

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, ClassVar
 
-from scaffold_cpu._native import RequestError
+from scaffold_cpu._native import Request, RequestError
 
 from .guided_decoding import GuidedDecodingParams, plain_form
 
@@ -99,6 +99,12 @@ def checked_params(params: SamplingParams | None) -> SamplingParams:
         kind = type(params.guided_decoding).__name__
         raise RequestError(f"guided_decoding must be a GuidedDecodingParams, not {kind}")
     return params
+
+
+def check_randomness(settings: Mapping[str, Any]) -> None:
+    """Have the engine check these ranges, which it can with no model."""
+    names = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+    Request([], on_demand=False, **{name: settings.get(name) for name in names})
 
 
 def stop_strings(stop: str | Sequence[str] | None) -> Any:

@@ -33,6 +33,7 @@ from .methods.built_in import DEFAULT_SAMPLES as DEFAULT_SAMPLES
 from .methods.functions import UsersFunction as UsersFunction
 from .methods.functions import source_digest as source_digest
 from .methods.functions import users_function as users_function
+from .methods.scorers import RewardModel as RewardModel
 from .methods.scorers import scorer_for
 from .methods.setup import DEFAULT_MAX_TOKENS as DEFAULT_MAX_TOKENS
 from .methods.setup import DEFAULT_THINKING_TOKENS as DEFAULT_THINKING_TOKENS
@@ -81,6 +82,7 @@ from .tasks.messages import (
 from .tasks.prompts import Conversation, chat_prompt
 from .tasks.prompts import text_or_ids as text_or_ids
 from .tasks.prompts import with_conversation as with_conversation
+from .tasks.settings import SAMPLING_FIELDS as SAMPLING_FIELDS
 from .tasks.task import (
     ChatTask,
     DropKVCacheTask,
@@ -99,6 +101,7 @@ from .workers.cpu import CpuWorker, RayWorker
 from .workers.mcp import MCPWorker
 from .workers.model import ModelWorker as ModelWorker
 from .workers.openai import OpenaiWorker, TRTOpenaiWorker
+from .workers.remote import RemoteServer as RemoteServer
 
 __all__ = [
     "AbortedError",

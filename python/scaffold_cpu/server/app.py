@@ -246,6 +246,8 @@ class _Routes:
             "created": self._created,
             "owned_by": "scaffold_cpu",
             "max_model_len": self._llm.model_info.max_seq_len,
+            # So that `--base-url` runs with the defaults of a local run.
+            "scaffold_cpu": {name: self._setup.defaults[name] for name in ("sampling", "thinks")},
         }
 
 

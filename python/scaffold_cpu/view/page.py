@@ -24,7 +24,8 @@ _COMPRESSION = 3
 _OPENINGS = (b"<!doctype html", b"<html")
 
 
-def page_html(runs: Sequence[Json], pairs: Sequence[Json] = ()) -> str:
+def page_html(runs: Sequence[Json], pairs: Sequence[Json] = (), table: Sequence[Json] = ()) -> str:
+    """A `table` has a row for each setting, to show in place of too many runs."""
     problems = problems_of(runs)
     script = "\n".join(_asset(f"{name}.js") for name in _SCRIPTS)
     style = "\n".join(_asset(f"{name}.css") for name in _STYLES)
@@ -34,7 +35,7 @@ def page_html(runs: Sequence[Json], pairs: Sequence[Json] = ()) -> str:
         script_hash=_digest(script),
         style=Markup(style),
         style_hash=_digest(style),
-        overview=_packed(overview(runs, pairs, problems)),
+        overview=_packed({**overview(runs, pairs, problems), "table": list(table)}),
         # Each on its own, so that the browser unpacks only the one that is being read.
         problems=(_packed(problem_details(results)) for results in problems),
     )

@@ -220,7 +220,7 @@ class JudgeController(NativeRewardController):
         step_question: str = "Is your reasoning correct so far? Reply Yes or No.",
     ) -> None:
         super().__init__()
-        if not tokenizer.chat_template:
+        if tokenizer is not None and not tokenizer.chat_template:
             raise ValueError("a judge needs a chat template: use an instruction-tuned model")
         self.tokenizer = tokenizer
         self.question = question
@@ -239,16 +239,17 @@ class JudgeController(NativeRewardController):
         messages = conversation.followed_by(
             split.thinking if split.unfinished else split.reply, question
         )
-        options = {**conversation.template_options, **thinking_variables("none"), **_NEW_TURN}
-        prompt = chat_prompt(self.tokenizer, messages, **options)
-        token_ids = self.tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
-        return GenerationTask(
-            worker_tag=self.WorkerTag.REWARD,
-            input_tokens=[*token_ids, *self._start_of_reply(token_ids)],
-            max_tokens=1,
-            temperature=0.0,
-            num_logprobs=_TOP_LOGPROBS,
-        )
+        options = {**conversation.template_options, **thinking_variables("none")}
+        if self.tokenizer is None:
+            prompt = chat_prompt(None, messages, **options)
+        else:
+            prompt = chat_prompt(self.tokenizer, messages, **options | _NEW_TURN)
+            token_ids = self.tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
+            prompt = [*token_ids, *self._start_of_reply(token_ids)]
+        request = GenerationTask.create_from_prompt(prompt)
+        request.worker_tag, request.num_logprobs = self.WorkerTag.REWARD, _TOP_LOGPROBS
+        request.max_tokens, request.temperature = 1, 0.0
+        return request
 
     def _start_of_reply(self, prompt_ids: list[int]) -> list[int]:
         """Some templates open the thinking whatever they are told, and some replies have a head."""

@@ -47,7 +47,8 @@ class Method:
     default_samples: int = DEFAULT_SAMPLES
     samples_randomly: bool = True
     has_scorer: bool = False
-    needs_tokenizer: bool = False
+    # What a server must give: "logprobs", a "tokenizer" to continue text with, or "token ids" too.
+    needs: tuple[str, ...] = ()
 
 
 def _options_of(controller_cls: type, *supplied: str) -> dict[str, Any]:
@@ -62,11 +63,11 @@ def _greedy(given: Ingredients) -> Controller:
     return NativeGenerationController({**given.sampling, "temperature": 0.0})
 
 
-def _vote(controller_cls: type[MajorityVoteController]) -> Method:
+def _vote(controller_cls: type[MajorityVoteController], *needs: str) -> Method:
     def make(given: Ingredients) -> Controller:
         return controller_cls(given.sampler(), given.samples, **given.answer_hooks, **given.options)
 
-    return Method(make, _options_of(controller_cls))
+    return Method(make, _options_of(controller_cls), needs=needs)
 
 
 def _weighted_vote(given: Ingredients) -> Controller:
@@ -100,7 +101,7 @@ def _search(controller_cls: Any, **sized: Callable[[int], int]) -> Method:
         return search
 
     options = dict.fromkeys(list(sized)[1:]) | _options_of(controller_cls, *sized)
-    return Method(make, options, has_scorer=True, needs_tokenizer=True)
+    return Method(make, options, has_scorer=True, needs=("tokenizer", "token ids"))
 
 
 BUILT_IN = {
@@ -110,9 +111,9 @@ BUILT_IN = {
     "adaptive-vote": _vote(AdaptiveVoteController),
     "weighted-vote": Method(_weighted_vote, _options_of(WeightedVoteController), has_scorer=True),
     "best-of-n": Method(_best_of_n, has_scorer=True),
-    "deepconf": _vote(DeepConfController),
+    "deepconf": _vote(DeepConfController, "logprobs"),
     "dynasor": Method(
-        _dynasor, _options_of(DynasorController), default_samples=1, needs_tokenizer=True
+        _dynasor, _options_of(DynasorController), default_samples=1, needs=("tokenizer",)
     ),
     "beam": _search(BeamSearchController, samples_per_step=int, beam_width=lambda n: n // 4 or 1),
     "particles": _search(ParticleFilterController, particles=int),

@@ -8,9 +8,10 @@ from functools import cached_property
 from types import MappingProxyType
 from typing import Any, Literal
 
-from scaffold_cpu import RequestError, SamplingParams, Tokenizer
+from scaffold_cpu import LLM, ModelLoadError, RequestError, SamplingParams, Tokenizer
 from scaffold_cpu.engine import EngineOptions, ModelName, brief_identity
 from scaffold_cpu.hub import absolute_name, advised_sampling, generation_config
+from scaffold_cpu.records import check_randomness
 from scaffold_cpu.text import may_think, thinking_variables
 
 from ..runtime.branches import check_seed
@@ -20,6 +21,7 @@ from ..tasks.prompts import Conversation, chat_prompt, conversation_of, with_con
 from ..tasks.settings import TOKEN_LIMITS
 from ..workers.cpu import CpuWorker
 from ..workers.model import ModelWorker
+from ..workers.remote import RemoteServer, RemoteWorker
 from .functions import source_digest
 from .scorers import RewardModel
 from .strategy import Strategy, built_in_strategy
@@ -46,6 +48,8 @@ class Setup:
     prompts: Literal["chat", "raw", "either"]
     system: str | None
     think: bool
+    server: RemoteServer | None = None
+    """If the model is a server's. `engine` then has nothing but a tokenizer."""
     date: str | None = None
     """What a chat template is told that today is. None is the real date."""
     stored_defaults: Mapping[str, Any] | None = None
@@ -59,7 +63,8 @@ class Setup:
         *,
         sampling_params: Mapping[str, Any],
         strategy: str | None,
-        reward_model: ModelName | None = None,
+        reward_model: ModelName | RewardModel | None = None,
+        server: RemoteServer | None = None,
         prompts: Literal["chat", "raw", "either"] = "chat",
         system: str | None = None,
         think: bool = True,
@@ -69,7 +74,15 @@ class Setup:
         if prompts == "raw" and (not think or system is not None):
             raise ValueError("--no-think and --system need the chat template, which --raw skips")
         check_seed(sampling_params.get("seed"))
-        scorer = None if reward_model is None else RewardModel(reward_model, vars(engine))
+        check_randomness(sampling_params)
+        scorer = reward_model
+        if not isinstance(scorer, RewardModel | None):
+            scorer = RewardModel(scorer, vars(engine))
+        given = {name for name, value in vars(engine).items() if value is not None}
+        if server and (local := sorted(given - {"model", "tokenizer"})):
+            raise ValueError(f"{', '.join(local)} cannot apply to a server's model")
+        if server and scorer and scorer.probe:
+            raise ValueError("a probe needs hidden states, which a server does not give")
         chosen = None
         if strategy is not None:
             chosen = Strategy(
@@ -86,6 +99,7 @@ class Setup:
             prompts=prompts,
             system=system,
             think=think,
+            server=server,
         )
 
     @cached_property
@@ -93,6 +107,10 @@ class Setup:
         """The model's advised `sampling`, whether it `thinks`, and the `date` if it reads one."""
         if self.stored_defaults is not None:
             return {"sampling": {}, "thinks": False, "date": None, **self.stored_defaults}
+        if self.server:
+            return self.server.defaults(think=self.think, raw=self.prompts == "raw") | {
+                "date": None
+            }
         tokenizer, is_chat = self.engine.load_tokenizer(), self.prompts != "raw"
         if self.prompts == "chat" and tokenizer.chat_template is None:
             raise ValueError(
@@ -114,7 +132,11 @@ class Setup:
     @cached_property
     def limits(self) -> Mapping[str, int | None]:
         """The token limits of a method's samples. A plain reply has none but the user's."""
-        return _token_limits(self.sampling, thinks=self.defaults["thinks"])
+        limits = _token_limits(self.sampling, thinks=self.defaults["thinks"])
+        if not self.defaults.get("limits_thinking", True):
+            # Another server may refuse the field, so it gets it only from the user.
+            limits["max_thinking_tokens"] = self.sampling.get("max_thinking_tokens")
+        return limits
 
     def implied_limits(
         self, overrides: Mapping[str, Any], *, thinks: bool
@@ -165,25 +187,58 @@ class Setup:
         return strategy.build(worker, self.defaults["sampling"])
 
     @contextmanager
-    def worker(
-        self, end_strings: Sequence[str] = (), stop_line: str | None = None
-    ) -> Iterator[CpuWorker]:
-        """Load the model. Its defaults also cover the tasks that a user's controller makes."""
-        defaults = {**self.defaults["sampling"], **self.limits, "stop_line": stop_line}
-        with CpuWorker(self.engine, sampling_params=defaults) as worker:
-            worker.end_strings = end_strings
-            try:
+    def worker(self) -> Iterator[Any]:
+        """Load the model, or reach the server."""
+        try:
+            with self.new_worker() as worker:
                 yield worker
-            finally:
-                if self.reward_model:
-                    self.reward_model.shutdown()
+        finally:
+            if self.reward_model:
+                self.reward_model.shutdown()
+
+    def new_worker(self, loaded: LLM | None = None, stop_line: str | None = None) -> ModelWorker:
+        """Its defaults also cover the tasks that a user's controller makes."""
+        defaults = {**self.defaults["sampling"], **self.limits, "stop_line": stop_line}
+        if self.server is None:
+            return CpuWorker(loaded or self.engine, sampling_params=defaults)
+        tokenizer, extra_body = self.check_server()
+        chat = None
+        if tokenizer is None and self.prompts != "raw":
+            system = [] if self.system is None else [{"role": "system", "content": self.system}]
+            chat = Conversation(system, template_options=self.template_options)
+        return RemoteWorker(
+            self.server, chat, sampling_params=defaults, tokenizer=tokenizer, extra_body=extra_body
+        )
+
+    def check_server(self) -> tuple[Tokenizer | None, dict[str, bool] | None]:
+        """Refuse a method that the server cannot run. Gives its tokenizer and extra fields."""
+        server, strategy = self.server, self.strategy
+        if server is None or strategy is None:
+            return None, None
+
+        def refusal(lacking: str) -> ValueError:
+            return ValueError(f"the strategy {strategy.name} needs {lacking}")
+
+        if "logprobs" in strategy.needs and self.prompts != "raw" and not server.gives_logprobs:
+            raise refusal("logprobs, which the server does not give")
+        has_tokenizer = "tokenizer" in strategy.needs or self.engine.tokenizer is not None
+        if (has_tokenizer or self.prompts == "raw") and not server.continues_text:
+            raise refusal(
+                "/v1/completions here, to continue text or token ids; the server lacks it"
+            )
+        fields = server.fields_for_token_ids if "token ids" in strategy.needs else {}
+        if fields is None:
+            raise refusal("token ids, which the server does not give")
+        try:
+            return self.engine.load_tokenizer() if has_tokenizer else None, fields
+        except ModelLoadError as error:
+            raise refusal(f"token ids, and so the model's --tokenizer: {error}") from None
 
     def plain_sampling(self, worker: CpuWorker) -> dict[str, Any]:
         """That of a reply with no method. Refuses now what would make every such reply fail."""
         if worker.head != "vocabulary":
             raise ValueError(f"{self.model} is a reward model, which cannot generate")
         if given := {name: it for name, it in self.sampling.items() if name not in TOKEN_LIMITS}:
-            # Only the engine knows their ranges.
             worker.llm.generate([0], SamplingParams(max_tokens=0, **given))
         return {**self.defaults["sampling"], **self.sampling}
 
@@ -192,7 +247,8 @@ class Setup:
         engine = self.engine.that_change_bits()
         del engine["tensor_parallel_size"]  # Ranks only change rounding: see `identity`.
         return {
-            "model": absolute_name(self.model),
+            "model": self.model if self.server else absolute_name(self.model),
+            **({"remote": True} if self.server else {}),
             "revision": self.engine.revision,
             "tokenizer": self.engine.tokenizer,
             **engine,
@@ -208,6 +264,9 @@ class Setup:
     def identity(self, *, by_sha256: bool = False) -> dict[str, Any]:
         """What of the models' files decides the answers. Nothing is loaded for it."""
         scorer = self.reward_model and self.reward_model.digest(by_sha256=by_sha256)
+        rewards = {"reward_weights": scorer} if scorer else {}
+        if self.server:
+            return RemoteWorker(self.server, None).identity() | rewards
         tokenizer = self.engine.load_tokenizer()
         config = generation_config(self.engine.model, self.engine.revision)
         ends = [tokenizer.eos_token_id, config.get("eos_token_id"), config.get("suppress_tokens")]
@@ -216,12 +275,13 @@ class Setup:
             **brief_identity(self.engine, by_sha256=by_sha256),
             "chat_template": source_digest(ascii(template).encode()),
             "end_tokens": source_digest(ascii(ends).encode()),
-            **({"reward_weights": scorer} if scorer else {}),
+            **rewards,
         }
 
     def _template_options(self, date: str | None) -> dict[str, Any]:
         options = thinking_variables(None if self.think else "none")
-        if date is not None:
+        # A server's template reads its own clock.
+        if date is not None and (self.server is None or self.engine.tokenizer):
             options["strftime_now"] = lambda layout: datetime.fromisoformat(date).strftime(layout)
         return options
 

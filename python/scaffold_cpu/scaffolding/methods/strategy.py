@@ -117,8 +117,8 @@ class Strategy:
         `advice` is how the model's makers say to sample. It comes before a built-in default.
         """
         judge = self._reward_model.worker(worker) if self._reward_model else worker
-        needs_tokenizer = self._method and self._method.needs_tokenizer
-        if (needs_tokenizer or self._scorer is None) and worker.tokenizer is None:
+        renders_chats = self._scorer is None and not worker.reads_conversations
+        if ("tokenizer" in self.needs or renders_chats) and worker.tokenizer is None:
             raise ValueError(f"the strategy {self.name} needs a worker that was given a tokenizer=")
         if self._reward_model:
             scorer = self._reward_model.scorer(worker, self._step_separator())
@@ -158,6 +158,15 @@ class Strategy:
             return self._takes("extract_answer")
         made = self._method.make(Ingredients(self.samples or 1, self._method_options()))
         return isinstance(made, MajorityVoteController)
+
+    @property
+    def needs(self) -> tuple[str, ...]:
+        """As `Method.needs`, with its scorer's."""
+        if self._method is None:
+            return ()
+        reads_logprobs = self._scorer is None or isinstance(self._scorer, ConfidenceController)
+        by_logprobs = self._method.has_scorer and reads_logprobs and not self._reward_model
+        return (*self._method.needs, *["logprobs"] * by_logprobs)
 
     @property
     def runs_tests(self) -> bool:

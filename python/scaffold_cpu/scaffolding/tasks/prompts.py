@@ -135,7 +135,7 @@ def question_of(task: Any) -> str:
 
 
 def chat_prompt(
-    tokenizer: Tokenizer,
+    tokenizer: Tokenizer | None,
     messages: Sequence[Mapping[str, Any]],
     *,
     allow_special_tokens: bool = False,
@@ -146,7 +146,12 @@ def chat_prompt(
     It is text wherever text gives the right ids, because most controllers read `input_str`.
     What users and tools wrote cannot spell control tokens, unless `allow_special_tokens`.
     A task that has this prompt has the messages too, as its `conversation`.
+    With no tokenizer, as for a server that applies the template itself, the text is what was said.
     """
+    if tokenizer is None:
+        said = (_text(each.get("content")) for each in messages if each.get("role") != "system")
+        conversation = Conversation(messages, template_options=template_options)
+        return with_conversation("\n\n".join(said), conversation)
     options = {"add_generation_prompt": True, **template_options}
     text, token_ids = rendered(tokenizer, messages, options, allow_special_tokens)
     if allow_special_tokens:

@@ -36,6 +36,8 @@ class ModelWorker(Worker, ABC):
     """As in `ModelInfo`."""
     sums_logprobs = True
     """Whether a task gets its `cumulative_logprob` without asking for logprobs."""
+    reads_conversations = False
+    """Whether it takes a prompt's messages, so that a chat needs no tokenizer here."""
     end_strings: Sequence[str] = ()
     """These end any sample as an end token would, whatever stop strings its task has."""
 

@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 
 from scaffold_cpu import EngineStats, GuidedDecodingParams, Logprob, RequestError, SamplingParams
 from scaffold_cpu.records import json_schema, plain_form
+from scaffold_cpu.text import THINK, Split
 
 from ..runtime.tracing.snapshots import TOTALS
 from ..runtime.worker import TaskError
@@ -121,21 +122,31 @@ class OpenaiWorker(ModelWorker):
                 timeout=request_timeout_s,
             )
 
+    def _client(self) -> Any:
+        return self.async_client
+
     async def _start(self, task: GenerationTask) -> Generation:
         task.llm_request_params = self.convert_task_params(task)
         # An explicit null, because this route stops after 16 tokens if the limit is left out.
         params = {"prompt": prompt_of(task), "max_tokens": None, **task.llm_request_params}
         stream = task.streaming_output_flag or hasattr(task, "streaming_step")
         generation = _ServerGeneration(self.end_strings, self._totals)
-        return await generation.request(self.async_client.completions, params, stream=stream)
+        return await generation.request(self._client().completions, params, stream=stream)
 
     async def _start_chat(self, task: ChatTask) -> Generation:
+        return await self._request_chat(task, message_dicts(task.messages), **tool_options(task))
+
+    async def _request_chat(
+        self, task: GenerationTask, messages: Sequence[Any], whole_text: bool = False, **tools: Any
+    ) -> Generation:
+        """With `whole_text` the task gets the thinking and the reply as one text."""
         params = task.llm_request_params = self.convert_task_params(task)
         if (alternatives := params.get("logprobs")) is not None:
             params.update(logprobs=True, top_logprobs=alternatives)
-        params = {"messages": message_dicts(task.messages), **params, **tool_options(task)}
-        generation = _ServerGeneration(self.end_strings, self._totals)
-        route, stream = self.async_client.chat.completions, task.streaming_output_flag
+        params = {"messages": list(messages), **params, **tools}
+        generation = _ServerGeneration(self.end_strings, self._totals, whole_text)
+        route, stream = self._client().chat.completions, task.streaming_output_flag
+        stream = stream or whole_text and hasattr(task, "streaming_step")
         # Some servers know only the limit's older name, and OpenAI's later models only the newer.
         if not self._needs_newer_limit or "max_tokens" not in params:
             try:
@@ -175,10 +186,10 @@ class OpenaiWorker(ModelWorker):
 
     async def _post(self, routes: Sequence[str], body: Mapping[str, Any], **options: Any) -> Any:
         """To the first of `routes` that the server has. They start at its root, above `/v1`."""
-        root = str(self.async_client.base_url).rstrip("/").removesuffix("/v1")
+        root = str(self._client().base_url).rstrip("/").removesuffix("/v1")
         for route in routes:
             try:
-                return await self.async_client.post(
+                return await self._client().post(
                     root + route,
                     cast_to=object,
                     body={"model": self.model, **body},
@@ -221,9 +232,11 @@ def _guide_fields(guide: object) -> dict[str, Any]:
 class _ServerGeneration(Generation):
     """The protocol does not say how many tokens a chunk holds, so a step here is one chunk."""
 
-    def __init__(self, end_strings: Sequence[str], worker_totals: Counter[str]) -> None:
+    def __init__(
+        self, end_strings: Sequence[str], worker_totals: Counter[str], whole_text: bool = False
+    ) -> None:
         super().__init__(end_strings)
-        self._worker_totals = worker_totals
+        self._worker_totals, self._is_whole_text = worker_totals, whole_text
         self._stream: Any = None
         self._calls_by_index: dict[int | None, Any] = {}
 
@@ -256,6 +269,14 @@ class _ServerGeneration(Generation):
         stream, self._stream = self._stream, None
         if stream is not None:
             await stream.close()
+
+    def _fill(self, task: GenerationTask) -> None:
+        super()._fill(task)
+        if self._is_whole_text and self.reasoning:
+            is_cut = not self.text and self.finish_reason != "stop"
+            thinking = THINK.start + self.reasoning + ("" if is_cut else THINK.closing)
+            task.output_str = thinking + self.text
+            task.thinking_split = Split(task.output_str, len(thinking), is_cut)
 
     def _require_ending(self) -> None:
         if self.finish_reason is None:

@@ -1,6 +1,8 @@
 // Small helpers. Text enters the page only as text nodes and attribute values, never as markup.
 
 const RUN_COLOURS = 6;
+// More than these do not fit side by side.
+const FEW_RUNS = 4;
 
 /** Children that are null, undefined, false or "" are left out. Names such as onclick listen. */
 function fill(node, attributes, children) {

@@ -84,7 +84,7 @@ class ProblemList {
       { type: "button", "aria-current": String(problem === this.current), onclick: () => this.select(problem, true) },
       html("span.number", {}, problem.index + 1),
       html("span.title", {}, title),
-      html("span.marks", {}, problem.results.map(outcomeMark)),
+      html("span.marks", {}, problem.results.length > FEW_RUNS ? shareMark(problem.results) : problem.results.map(outcomeMark)),
     );
   }
 
@@ -109,6 +109,12 @@ class ProblemList {
     event.preventDefault();
     this.select(next).focus({ preventScroll: true });
   }
+}
+
+function shareMark(results) {
+  const right = results.filter((result) => result?.correct).length;
+  const bar = html("i", { style: { "--share": percent(right / results.length) } });
+  return html("span.mark.share", { title: `right in ${right} of ${results.length} runs` }, `${right}/${results.length}`, bar);
 }
 
 /** A verdict, over a bar of how many samples were right. */

@@ -12,7 +12,7 @@ async function main() {
     dataset.theme = isDark ? "light" : "dark";
   });
 
-  const { runs, pairs, problems } = await unpack("overview-data");
+  const { runs, pairs, problems, table } = await unpack("overview-data");
   problems.forEach((problem, position) => (problem.position = position));
   // The page of one request has no references, and so no figures and no list.
   const graded = runs.some((run) => run.source != null || run.summary);
@@ -21,8 +21,9 @@ async function main() {
   document.title = `${subtitle} · scaffold-cpu`;
   if (runs.some((run) => run.curve.length)) {
     byId("overview").hidden = false;
-    showRuns(byId("runs"), runs, pairs);
-    showCurve(byId("curve"), runs);
+    if (table.length) showSettings(byId("runs"), table, runs);
+    else showRuns(byId("runs"), runs, pairs);
+    showCurve(byId("curve"), table.length ? table : runs);
   }
 
   const panel = byId("problem");

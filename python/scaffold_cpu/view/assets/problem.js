@@ -4,11 +4,23 @@ const TALLY_ROWS = 6;
 
 function problemView(problem, runs, details, graded) {
   const expected = problem.expected != null && html("span.expected", {}, "Expected ", answerChip(problem.expected));
+  const column = (index) => html("article.column", {}, runColumn(runs[index], index, details[index]));
   return [
     graded && html("div.heading", {}, html("h2", {}, `Problem ${problem.index + 1}`), expected),
     problem.question && html("div.question.text", {}, problem.question),
-    html("div.columns", {}, details.map((result, index) => html("article.column", {}, runColumn(runs[index], index, result)))),
+    runs.length > FEW_RUNS ? chosenColumn(runs, details, column) : html("div.columns", {}, runs.map((_, index) => column(index))),
   ];
+}
+
+let chosenRun = 0;
+
+/** One run at a time. The choice holds from one problem to the next. */
+function chosenColumn(runs, details, column) {
+  const shown = html("div.columns", {}, column(chosenRun));
+  const onchange = ({ target }) => replace(shown, column((chosenRun = +target.value)));
+  const sign = (result) => (result ? (result.correct ? "✓" : "✗") : "–");
+  const option = (run, index) => html("option", { value: index, selected: index === chosenRun }, `${sign(details[index])} ${run.name}`);
+  return [html("select.run", { "aria-label": "The run to show", onchange }, runs.map(option)), shown];
 }
 
 function runColumn(run, index, result) {

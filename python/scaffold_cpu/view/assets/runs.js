@@ -12,13 +12,17 @@ const RUN_FIGURES = {
   Time: ({ summary }) => seconds(summary.seconds),
 };
 
-function showRuns(panel, runs, pairs) {
+function figureRows(runs) {
   const figure = (read) => runs.map((run) => (run.summary ? read(run) : null));
   const rows = Object.entries(RUN_FIGURES).map(([label, read]) => [label, figure(read)]);
   const accuracy = figure(({ summary }) => html("b.large", {}, percent(summary.accuracy)));
+  return [["Accuracy", accuracy], ...rows];
+}
+
+function showRuns(panel, runs, pairs) {
   replace(
     panel,
-    runTable(runs, [["Accuracy", accuracy], ...rows]),
+    runTable(runs, figureRows(runs)),
     pairs.map(pairLine),
     html(
       "div.extras",
@@ -26,6 +30,24 @@ function showRuns(panel, runs, pairs) {
       fold("more", "Points of the curve", () => pointTable(runs)),
       fold("more", "Settings", () => settingsTable(runs)),
     ),
+  );
+}
+
+/** Many runs: a row for each setting, pooled over its seeds. */
+function showSettings(panel, table, runs) {
+  const heads = ["Setting", "Seeds", "Accuracy", "95% interval", "Tokens", "Against the best"];
+  const row = ({ name, seeds, curve, wins, losses, p_value: p }, index) => {
+    const { accuracy, confidence_interval: interval, tokens_per_problem: tokens } = curve.at(-1);
+    const test = wins + losses ? `+${wins} −${losses}, p = ${brief(p)}` : "–";
+    const cells = [seeds.length, html("b", {}, percent(accuracy)), interval.map(percent).join(" – "), whole(tokens), test];
+    return html("tr", {}, html("th", { scope: "row" }, swatch(index), name), cells.map((cell) => html("td", {}, cell)));
+  };
+  const head = html("thead", {}, html("tr", {}, heads.map((text) => html("th", { scope: "col" }, text))));
+  const eachRun = () => html("div", {}, runTable(runs, figureRows(runs)), settingsTable(runs));
+  replace(
+    panel,
+    html("div.scroller", {}, html("table.settings", {}, head, html("tbody", {}, table.map(row)))),
+    html("div.extras", {}, fold("more", `Each of the ${runs.length} runs`, eachRun)),
   );
 }
 
