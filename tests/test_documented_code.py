@@ -41,7 +41,7 @@ NOT_RUN = {
     "TRTLLM_SOURCE=": "needs a real checkout",
     "scaffold-cpu eval train.jsonl ": "needs hundreds of problems; see test_checked_answers.py",
     "scaffold-cpu fit graded.jsonl ": "needs those results",
-    'scaffold-cpu ask "What is 17 + 26?" --strategy weighted-vote --reward-model': "needs that probe",
+    'scaffold-cpu ask "What is 17 + 26?" --strategy weighted-vote ': "needs that probe",
     "lm_eval ": "downloads a data set and takes hours; see tests/server/test_lm_eval.py",
 }
 

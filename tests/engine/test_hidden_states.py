@@ -46,6 +46,10 @@ def test_a_generated_token_has_the_state_of_a_given_one(family, load):
     result, *_ = guessing.generate([PROMPT, PROMPT[5:], PROMPT], [SAMPLED, exactly(9), other])
     plain = load(HERE / family, max_num_tokens=7, max_batch_size=1, enable_speculation=False)
 
+    # A full batch leaves no time for guesses.
+    lone = replace(SAMPLED, n=1, max_tokens=70)
+    for _ in range(3):
+        assert_same_states(guessing.generate(PROMPT, lone), plain.generate(PROMPT, lone))
     assert guessing.stats().accepted_tokens > 0
     assert_same_states(result, plain.generate(PROMPT, SAMPLED))
     for output in result.outputs:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from datetime import datetime
 
 import pytest
-from scaffold_cpu.evaluation import evaluate, experiment, read_run
+from scaffold_cpu.evaluation import evaluate, plan, read_run
 from support.checkpoints import random_weights, write_checkpoint, write_json
 from support.thinking import write_thinking_model
 from support.vocabularies import CHAT_TEMPLATE, byte_ids
@@ -147,7 +147,7 @@ def test_a_template_gets_a_fixed_date_which_the_file_keeps(model, resume, monkey
     (model / "chat_template.jinja").write_text("{{ strftime_now('%B %Y') }}" + CHAT_TEMPLATE)
     first = resume(1).run
     assert datetime.fromisoformat(first.settings["date"]) == datetime(2026, 1, 1)
-    monkeypatch.setattr(experiment, "_DATE", "2027-05-05")
+    monkeypatch.setattr(plan, "_DATE", "2027-05-05")
     results = resume(2).run.results
     assert results[0].prompt_tokens == results[1].prompt_tokens
     assert "January 2026" in json.dumps(results[1].trace)

@@ -188,9 +188,9 @@ def test_an_equation_gives_a_number_only_if_its_left_side_was_asked_for():
 
 def test_an_option_counts_as_its_letter():
     row = {"Choices": ["neon", "0.5", "-0.5", "Cobalt"]}
-    assert graded("D", "The metal is cobalt.", **row) == ("D", True)
-    assert graded("B", r"\boxed{\frac12}", **row) == ("B", True)
-    assert graded("B", r"\boxed{-0.5}", **row) == ("C", False)
+    assert graded("D", "The metal is cobalt.", **row) == Verdict("D", True)
+    assert graded("B", r"\boxed{\frac12}", **row) == Verdict("B", True)
+    assert graded("B", r"\boxed{-0.5}", **row) == Verdict("C", False)
 
 
 @pytest.mark.parametrize(
@@ -250,8 +250,8 @@ def test_a_row_is_voted_on_as_it_is_graded():
 
 
 def test_a_kind_by_name_overrides_the_reference():
-    assert graded("007", r"\boxed{7}", "word") == ("7", False)
-    assert graded("007", r"\boxed{007}", "word") == ("007", True)
+    assert graded("007", r"\boxed{7}", "word") == Verdict("7", False)
+    assert graded("007", r"\boxed{007}", "word") == Verdict("007", True)
     assert graded("x", "I choose B.\nIt weighs 2 + 3 = 5.", "letter").answer == "B"
     assert graded("x", "The winner is Lena, with 5.", "number").answer == "5"
 
@@ -260,10 +260,10 @@ def test_a_users_function_gets_the_row_and_its_edits_show_in_the_settings(tmp_pa
     file = tmp_path / "mine.py"
     file.write_text("def check(row, text): return row['Word'] in text")
     first = Grader([], f"{file}:check")
-    assert graded("1", "4 eggs", f"{file}:check", Word="egg") == ("4", True)
+    assert graded("1", "4 eggs", f"{file}:check", Word="egg") == Verdict("4", True)
     file.write_text("def check(row, text): return text[0], False")
     second = Grader([], f"{file}:check")
-    assert graded("1", "eggs", f"{file}:check") == ("e", False)
+    assert graded("1", "eggs", f"{file}:check") == Verdict("e", False)
     assert first.settings["grader_source"] != second.settings["grader_source"]
 
 

@@ -169,3 +169,14 @@ def test_a_failed_request_is_not_graded_and_the_run_resumes(mock, status, tmp_pa
     printed = "".join(capsys.readouterr())
     assert "Answer: 3" in printed and KEY not in printed + results.read_text()
     assert ("[the key]" in printed) == (status != "drop")
+
+
+def test_only_a_server_that_fails_a_greeting_too_is_given_up(mock):
+    def failures(status_for):
+        mock.status_for, mock.bodies = status_for, []
+        rows = [{"question": f"Is {n} odd?", "answer": "no"} for n in range(5)]
+        return len(evaluate(rows, "m", base_url=mock.url, concurrency=1).failures)
+
+    assert failures(lambda text: "drop" if "Is 1" in text else 200) == 1
+    assert failures(lambda text: 503 if len(mock.bodies) > 2 else 200) == 4
+    assert len(mock.bodies) == 5

@@ -52,7 +52,7 @@ def test_a_file_cut_at_any_byte_resumes_with_nothing_lost_or_repeated(path, monk
     whole = path.read_bytes()
     for length in range(len(whole) + 1):
         path.write_bytes(whole[:length])
-        assert finish(path) == whole[:length].count(b'"graded_with": "0"}')
+        assert finish(path) == whole[:length].count(b'"graded_with": "0", "failure": null}')
         assert path.read_bytes() == whole
     assert read_run(path).results == RESULTS
 

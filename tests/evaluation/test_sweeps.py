@@ -4,6 +4,7 @@ import csv
 import json
 import shutil
 import subprocess
+from dataclasses import replace
 
 import pyarrow.parquet
 import pytest
@@ -95,6 +96,27 @@ def test_seeds_narrow_the_interval_only_as_far_as_they_disagree():
     )
 
 
+def test_only_different_seeds_of_one_model_are_pooled():
+    here, there = (replace(run_of([1, 0]), engine={"server": name}) for name in "ab")
+
+    table = compare(
+        [here, here, there, replace(there, settings=there.settings | {"seed": 1})]
+    ).table
+
+    assert [(row.name, row.seeds) for row in table] == [
+        ("greedy, server=a", [0]),
+        ("greedy, server=b", [0, 1]),
+    ]
+
+
+def test_greedy_can_be_swept_beside_a_method_that_samples(tiny_dir, write_problems, evaluate):
+    fixed = ["--model", tiny_dir, "--raw", "--max-tokens", 2, "--samples", 3, "--temperature", 1]
+
+    printed = evaluate(write_problems([("a", "1")]), *fixed, "--sweep", "strategy=greedy,vote")
+
+    assert [run["total_samples"] for run in printed["runs"]] == [1, 3]
+
+
 def test_a_users_names_stay_text_in_a_table(tmp_path):
     comparison = compare([run_of([1, 0], system=AWKWARD), run_of([1, 1], system="=1+1")])
 
@@ -133,11 +155,12 @@ def test_an_export_keeps_each_text_and_no_spreadsheet_runs_one(text, tmp_path):
     assert (first["text"], first["answer"]) == (text if "café" in text else f"'{text}", "-5")
 
 
-def test_an_export_overwrites_no_results(sweep, evaluate, tmp_path, capsys):
+def test_an_export_overwrites_only_an_export(sweep, evaluate, tmp_path, capsys):
     evaluate(*sweep, "--seed", "0,1")
     folder = tmp_path / "runs"
 
-    assert main(["export", str(folder), "--output", str(folder / "seed=0.jsonl")]) == 1
-    for _ in range(2):  # The second does not take the first for results.
-        assert main(["export", str(folder), "--output", str(folder / "all.jsonl")]) == 0
-    assert capsys.readouterr().out.count("Wrote 8 samples") == 2
+    for precious in (folder / "seed=0.jsonl", sweep[0]):
+        assert main(["export", str(folder), "--output", str(precious)]) == 1
+    for name in ["all.jsonl", "all.csv", "all.parquet"] * 2:
+        assert main(["export", str(folder), "--output", str(folder / name)]) == 0
+    assert capsys.readouterr().out.count("Wrote 8 samples") == 6

@@ -171,6 +171,8 @@ def _eval(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
         _require_comparison_only(parser, args)
     if args.ray_address is not None and not args.replicas:
         parser.error("--ray-address needs --replicas")
+    if args.output and args.output in [path.parent for path in (args.plot, args.table) if path]:
+        args.output.mkdir(parents=True, exist_ok=True)
     if args.plot:
         check_plot_path(args.plot, _files_in_use(args))
     if args.table:
@@ -205,7 +207,8 @@ def _eval(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
         if args.table:
             write_table(comparison, args.table)
     finally:
-        _report_failures(args.file, failures)
+        for name, report in reports.items():
+            _report_failures(args.file, report.failures, f" of {name}" * (len(reports) > 1))
     return 1 if failures else 0
 
 
@@ -270,12 +273,12 @@ def _model_to_resume(output: Path | None) -> str | None:
     return None
 
 
-def _report_failures(path: Path, failures: list[Failure]) -> None:
+def _report_failures(path: Path, failures: list[Failure], of_run: str) -> None:
     by_cause = defaultdict(list)
     for failure in failures:
         by_cause[f"{type(failure.error).__name__}: {failure.error}"].append(failure.problem)
     for cause, problems in by_cause.items():
         line, item = min((problem.line, problem.item) for problem in problems)
         more = f" with {len(problems) - 1} more" if len(problems) > 1 else ""
-        error = FileError(path, f"left out of the figures{more}: {cause}", line, item)
+        error = FileError(path, f"left out of the figures{of_run}{more}: {cause}", line, item)
         print(f"scaffold-cpu: error: {one_line(str(error))}", file=sys.stderr)

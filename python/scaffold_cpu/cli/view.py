@@ -1,7 +1,6 @@
 """`scaffold-cpu view`: write results files as one HTML page."""
 
 import argparse
-import re
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
@@ -60,8 +59,6 @@ def _without_folders(value: Any) -> Any:
         return {key: _without_folders(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return list(map(_without_folders, value))
-    if isinstance(value, str) and ", " in value:  # A setting's name, such as `vote, model=/a/b`.
-        return re.sub(r"(?<=\w=)(/|[A-Z]:\\)[^,]*[/\\]", "", value)
     return Path(value).name if isinstance(value, str) and Path(value).is_absolute() else value
 
 

@@ -2,10 +2,11 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass, field, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
 from itertools import combinations
 from os import PathLike
+from pathlib import PurePath
 from statistics import fmean
 from typing import Any
 
@@ -55,7 +56,7 @@ class Comparison:
     summaries: list[Summary]
     curves: list[list[CurvePoint]]
     pairs: list[Pair]
-    table: list[TableRow] = field(default_factory=list)
+    table: Sequence[TableRow] = ()
 
     @property
     def is_crowded(self) -> bool:
@@ -94,15 +95,17 @@ def compare(runs: Mapping[str, Run] | Iterable[Run | str | PathLike[str]]) -> Co
 
 def by_setting(runs: Iterable[Run]) -> dict[str, tuple[dict[str, Any], list[Run]]]:
     """Runs that differ only in their seeds, under a name, with the settings that set them apart."""
-    groups: list[tuple[dict[str, Any], list[Run]]] = []
+    groups: list[tuple[dict[str, Any], dict[Any, Run]]] = []
     for run in runs:
         own = {name: value for name, value in run.settings.items() if name != "seed"}
         own = own | (own.pop("options", None) or {})
-        # Other weights under one name are another model.
-        own["weights"] = run.engine.get("weights")
+        # Other weights, or another server, may stand behind one name.
+        own |= {name: run.engine.get(name) for name in ("weights", "server")}
         if (group := next((g for g in groups if not differences(g[0], own)), None)) is None:
-            groups.append(group := (own, []))
-        group[1].append(run)
+            groups.append(group := (own, {}))
+        # A seed that was run twice is evidence once.
+        kept = group[1].setdefault(seed := run.settings.get("seed"), run)
+        group[1][seed] = max(kept, run, key=lambda each: len(each.results))
     varied = dict.fromkeys(name for own, _ in groups for name in differences(groups[0][0], own))
     # A digest is shown only where what it belongs to is the same.
     owners = {
@@ -110,12 +113,19 @@ def by_setting(runs: Iterable[Run]) -> dict[str, tuple[dict[str, Any], list[Run]
     }
     shown = [name for name, owner in owners.items() if owner == name or owner not in varied]
     named: dict[str, tuple[dict[str, Any], list[Run]]] = {}
-    for own, members in groups:
+    for own, by_seed in groups:
+        members = list(by_seed.values())
         told = (name for name in shown if name not in _IN_THE_NAME and own.get(name) is not None)
-        name = ", ".join([members[0].name, *(f"{key}={own[key]}" for key in told)])
+        name = ", ".join([members[0].name, *(f"{key}={_brief(own[key])}" for key in told)])
         name += f" ({len(named) + 1})" if name in named else ""
         named[name] = {key: own.get(key) for key in shown}, members
     return named
+
+
+def _brief(value: Any) -> str:
+    text = " ".join(str(value).split())
+    text = PurePath(text).name if PurePath(text).is_absolute() else text.partition("://")[2] or text
+    return text if len(text) <= 32 else f"{text[:14]}...{text[-15:]}"
 
 
 def _table(runs: list[Run]) -> list[TableRow]:

@@ -80,9 +80,13 @@ def evaluate(
         given[name] = (
             given[name] if isinstance(given[name], str | PathLike | None) else list(given[name])
         )
-    is_sweep = bool(sweep) or isinstance(seed, Iterable) and not isinstance(seed, str)
-    seeds: Any = seed if isinstance(seed, Iterable) else [seed]
-    settings = dict(combinations(given, sweep or {}, seeds)) if is_sweep else {"": given}
+    has_seeds = isinstance(seed, Iterable) and not isinstance(seed, str)
+    settings, is_sweep = {"": given}, bool(sweep) or has_seeds
+    if is_sweep:
+        swept: dict[str, Any] = dict(sweep or {})
+        if "seed" not in swept:
+            swept["seed"], given["seed"] = seed if has_seeds else [seed], 0
+        settings = dict(combinations(given, evaluate.__kwdefaults__ or {}, swept))
     reports = _run_all(settings, progress=progress)
     if not any(each.run.results for each in reports.values()):
         raise next(iter(reports.values())).failures[0].error

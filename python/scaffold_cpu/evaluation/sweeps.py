@@ -9,30 +9,35 @@ from typing import Any
 
 from scaffold_cpu import LLM
 from scaffold_cpu.engine import EngineOptions
-from scaffold_cpu.scaffolding import SAMPLING_FIELDS, RewardModel, source_digest
+from scaffold_cpu.scaffolding import SAMPLING_FIELDS, RewardModel, source_digest, without_randomness
 
 _ENGINE_KEYS = {each.name for each in fields(EngineOptions)}
 
 
 def combinations(
-    given: Mapping[str, Any], sweep: Mapping[str, Iterable[Any]], seeds: Iterable[int]
+    given: Mapping[str, Any], defaults: Mapping[str, Any], sweep: Mapping[str, Iterable[Any]]
 ) -> Iterator[tuple[str, dict[str, Any]]]:
     """The name of each, and the keywords of `evaluate` that it has in place of those `given`."""
-    values = {key.replace("-", "_"): each for key, each in sweep.items()}
-    values = {key: _listed(key, each) for key, each in ({"seed": seeds} | values).items()}
+    values = {key.replace("-", "_"): _listed(key, each) for key, each in sweep.items()}
     # What picks the model changes least often, so that each is loaded once. Seeds change most.
-    keys = sorted(values, key=lambda key: (key not in _ENGINE_KEYS, key == "seed"))
+    keys = sorted(values, key=lambda key: (key not in _ENGINE_KEYS, key == "seed", key))
+    if given["output"] is not None and Path(given["output"]).is_file():
+        raise ValueError(f"{given['output']} is a file, but many runs need a folder")
     for chosen in product(*(values[key] for key in keys)):
         keywords = dict(given)
         for key, value in zip(keys, chosen, strict=True):
-            if key in given:
-                keywords[key] = value
-                continue
             group = "engine" if key in _ENGINE_KEYS else "options"
             group = "sampling_params" if key in SAMPLING_FIELDS else group
-            if (given[group] or {}).get(key) is not None:
+            before = given[key] if key in given else (given[group] or {}).get(key)
+            if before != defaults.get(key) and key != "model":
                 raise ValueError(f"{key} is both given and swept")
-            keywords[group] = {**(keywords[group] or {}), key: value}
+            keywords |= (
+                {key: value} if key in given else {group: {**(keywords[group] or {}), key: value}}
+            )
+        if "strategy" in values and keywords["strategy"] == "greedy":
+            # The rest of the command is for the methods that sample.
+            keywords |= {"samples": None, "options": None, "reward_model": None}
+            keywords["sampling_params"] = without_randomness(keywords["sampling_params"] or {})
         if keywords["output"] is not None:
             name = ",".join(f"{k}={_in_a_name(v)}" for k, v in zip(keys, chosen, strict=True))
             keywords["output"] = Path(keywords["output"], f"{name}.jsonl")
@@ -43,7 +48,7 @@ def _listed(key: str, values: Any) -> list[Any]:
     if key in ("problems", "output", "limit", "sample_store", "concurrency"):
         raise ValueError(f"{key} is no setting of a run, so it cannot be swept")
     listed = [] if isinstance(values, str) or not isinstance(values, Iterable) else list(values)
-    if not listed or any(each in listed[:at] for at, each in enumerate(listed)):
+    if not listed or len(set(map(_in_a_name, listed))) < len(listed):
         raise ValueError(f"{key} needs a list of different values, not {values!r}")
     return listed
 

@@ -4,6 +4,8 @@ import csv
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from importlib import import_module
 from importlib.util import find_spec
 from os import PathLike
 from pathlib import Path
@@ -14,7 +16,7 @@ from scaffold_cpu.text import Split
 
 from .comparison import Comparison, by_setting
 from .records import Run
-from .results_file import is_results_file, read_runs
+from .results_file import read_runs
 
 Rows = Sequence[Mapping[str, Any]]
 
@@ -61,8 +63,8 @@ def export(
     """Write a row for each sample, as `.jsonl`, `.csv` or `.parquet`. Gives their number."""
     path = Path(output)
     write = _writer(path, "an export", {".jsonl": _jsonl, ".csv": _csv, ".parquet": _parquet})
-    if is_results_file(path):
-        raise FileError(path, "the export would overwrite results")
+    if path.is_file() and path.stat().st_size and not _is_export(path):
+        raise FileError(path, "it exists and is not an export, so it will not be overwritten")
     settings = by_setting(read_runs(results).values())
     rows = [
         row for name, (_, runs) in settings.items() for run in runs for row in _samples(name, run)
@@ -72,6 +74,17 @@ def export(
     with opening(path):
         write(rows, path)
     return len(rows)
+
+
+def _is_export(path: Path) -> bool:
+    with suppress(OSError, ValueError, TypeError), path.open(encoding="utf-8-sig") as file:
+        if path.suffix.lower() == ".parquet":
+            names = import_module("pyarrow.parquet").read_schema(path).names
+        else:
+            line = file.readline()
+            names = json.loads(line) if line.startswith("{") else line.strip().split(",")
+        return {"setting", "sample", "verdict", "chosen"} <= set(names)
+    return False
 
 
 def _samples(setting: str, run: Run) -> Iterator[dict[str, Any]]:

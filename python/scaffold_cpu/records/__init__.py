@@ -27,7 +27,7 @@ from .outputs import parsed_arguments as parsed_arguments
 from .outputs import with_state as with_state
 from .sampling_params import Overrides as Overrides
 from .sampling_params import SamplingParams as SamplingParams
-from .sampling_params import check_randomness as check_randomness
+from .sampling_params import check_ranges as check_ranges
 from .sampling_params import checked_params as checked_params
 from .sampling_params import engine_fields as engine_fields
 from .sampling_params import stop_strings as stop_strings

@@ -95,6 +95,10 @@ class PromptReport(NamedTuple):
     context_logits: NDArray[np.float32] | None = None
     prompt_hidden_states: States | None = None
 
+    @classmethod
+    def of(cls, step: GenerationStep) -> "PromptReport":
+        return cls(*(getattr(step, name) for name in cls._fields))
+
 
 def no_states(layers: Sequence[int], info: "ModelInfo") -> States | None:
     """A sample's hidden states before its first token."""

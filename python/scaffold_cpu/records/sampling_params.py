@@ -101,9 +101,9 @@ def checked_params(params: SamplingParams | None) -> SamplingParams:
     return params
 
 
-def check_randomness(settings: Mapping[str, Any]) -> None:
+def check_ranges(settings: Mapping[str, Any]) -> None:
     """Have the engine check these ranges, which it can with no model."""
-    names = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+    names = ("max_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty")
     Request([], on_demand=False, **{name: settings.get(name) for name in names})
 
 

@@ -42,6 +42,7 @@ from .methods.strategy import DEFAULT_SAMPLING as DEFAULT_SAMPLING
 from .methods.strategy import SAMPLES_HELP as SAMPLES_HELP
 from .methods.strategy import STRATEGY_NAMES as STRATEGY_NAMES
 from .methods.strategy import Strategy
+from .methods.strategy import without_randomness as without_randomness
 from .runtime.branches import ExecutionScope, current_scope, fork
 from .runtime.branches import check_seed as check_seed
 from .runtime.branches import derive_seed as derive_seed

@@ -54,7 +54,7 @@ class SharedSample:
             self.computing, self.is_cancelled = None, False
             return False
         if step.cached_tokens is not None:
-            report = PromptReport(*(getattr(step, name) for name in PromptReport._fields))
+            report = PromptReport.of(step)
             record.report, step = record.report or report, replace(step, **PromptReport()._asdict())
         if step.token_id is not None:
             self.fresh.add(len(record.steps))

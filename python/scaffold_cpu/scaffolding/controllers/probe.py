@@ -18,7 +18,6 @@ from ..runtime.controller import Steps
 from ..tasks.prompts import prompt_token_ids
 from ..tasks.settings import sampling_settings
 from ..tasks.task import GenerationTask
-from ..workers.model import ModelWorker
 from .native_reward import SCORE_TEMPERATURE, NativeRewardController
 
 _FORMAT = "scaffold-cpu-probe 1"
@@ -68,7 +67,7 @@ class ProbeController(NativeRewardController):
 
     _shared = ("probe", "tokenizer")
 
-    def __init__(self, probe: Probe | str | os.PathLike[str], worker: ModelWorker) -> None:
+    def __init__(self, probe: Probe | str | os.PathLike[str], worker: Any) -> None:
         super().__init__()
         self.probe = probe if isinstance(probe, Probe) else Probe.load(probe)
         if (digest := worker.identity().get("weights")) != self.probe.digest:

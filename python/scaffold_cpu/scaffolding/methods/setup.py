@@ -11,7 +11,7 @@ from typing import Any, Literal
 from scaffold_cpu import LLM, ModelLoadError, RequestError, SamplingParams, Tokenizer
 from scaffold_cpu.engine import EngineOptions, ModelName, brief_identity
 from scaffold_cpu.hub import absolute_name, advised_sampling, generation_config
-from scaffold_cpu.records import check_randomness
+from scaffold_cpu.records import check_ranges
 from scaffold_cpu.text import may_think, thinking_variables
 
 from ..runtime.branches import check_seed
@@ -74,7 +74,7 @@ class Setup:
         if prompts == "raw" and (not think or system is not None):
             raise ValueError("--no-think and --system need the chat template, which --raw skips")
         check_seed(sampling_params.get("seed"))
-        check_randomness(sampling_params)
+        check_ranges(sampling_params)
         scorer = reward_model
         if not isinstance(scorer, RewardModel | None):
             scorer = RewardModel(scorer, vars(engine))

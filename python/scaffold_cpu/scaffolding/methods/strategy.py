@@ -99,7 +99,7 @@ class Strategy:
         hooks = self._hooks | _given(extract_answer=extract_answer, same_answer=same_answer)
         if name is not None and name != self.name:
             sampling = (
-                _without_randomness(self._sampling) if self.name == "greedy" else self._sampling
+                without_randomness(self._sampling) if self.name == "greedy" else self._sampling
             )
             return built_in_strategy(
                 name, samples, sampling, self._reward_model, self._options, **hooks
@@ -311,7 +311,7 @@ def built_in_strategy(
     return Strategy(
         name,
         samples=samples,
-        sampling_params=_without_randomness(sampling_params)
+        sampling_params=without_randomness(sampling_params)
         if name == "greedy"
         else sampling_params,
         options={
@@ -322,7 +322,7 @@ def built_in_strategy(
     )
 
 
-def _without_randomness(settings: Mapping[str, Any]) -> SettingValues:
+def without_randomness(settings: Mapping[str, Any]) -> SettingValues:
     return {name: value for name, value in settings.items() if name not in _RANDOMNESS}
 
 

@@ -3,8 +3,10 @@
 import asyncio
 import os
 import re
+import threading
+import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from importlib.util import find_spec
 from typing import Any
@@ -22,6 +24,7 @@ from .openai import OpenaiWorker
 KEY_VARIABLE = "OPENAI_API_KEY"
 # With the client's own waits, these take about a quarter of a minute.
 _RETRIES = 5
+_GREETING_SECONDS = 60
 _LONGEST_CAUSE = 1000
 _FAILED_ENDINGS = ("error", "abort", "cancelled", "content_filter")
 _GREETING = [{"role": "user", "content": "Hi"}]
@@ -41,6 +44,7 @@ class RemoteServer:
         self.url = base_url.rstrip("/") + ("" if url.path.strip("/") else "/v1")
         self._model, self._key = model, os.environ.get(KEY_VARIABLE, "").strip()
         self._loss: str | None = None
+        self._probing = threading.Lock()
 
     def client(self, *, is_async: bool) -> Any:
         import openai
@@ -55,9 +59,7 @@ class RemoteServer:
 
     @contextmanager
     def reporting(self) -> Iterator[None]:
-        """Errors lose the key, which a server may quote. A lost server is waited for only once."""
-        import openai
-
+        """Errors lose the key, which a server may quote."""
         if self._loss:
             raise TaskError(self._loss)
         try:
@@ -67,9 +69,17 @@ class RemoteServer:
             said = str(body.get("message", body) if isinstance(body, dict) else body or "")
             cause = f"{self.url}: {error}" + ("" if said in str(error) else f": {said}")
             cause = cause.replace(self._key or "\0", "[the key]")[:_LONGEST_CAUSE]
-            if type(error) is openai.APIConnectionError:
-                self._loss = cause
             raise TaskError(cause) from None
+
+    def notice_if_lost(self) -> None:
+        """After a failure. If a greeting fails too, no later request waits for its retries."""
+        import openai
+
+        with suppress(TaskError), self._probing, self.reporting():
+            try:
+                self._chat(self._client.with_options(max_retries=0, timeout=_GREETING_SECONDS))
+            except (openai.APIConnectionError, openai.InternalServerError) as error:
+                self._loss = f"{self.url} no longer answers ({type(error).__name__})"
 
     @cached_property
     def model(self) -> str:
@@ -85,7 +95,7 @@ class RemoteServer:
         if not raw and not (stated and think):
             switches = {} if think else {"chat_template_kwargs": thinking_variables("none")}
             with self.reporting():
-                reply = self._chat(extra_body=switches).message
+                reply = self._chat(self._client, extra_body=switches).message
             thoughts = (getattr(reply, name, None) for name in ("reasoning_content", "reasoning"))
             thinks = any(thoughts) or split_thinking(reply.content or "").reply_start > 0
         return {
@@ -96,7 +106,7 @@ class RemoteServer:
 
     @cached_property
     def gives_logprobs(self) -> bool:
-        choice = self._if_offered(lambda: self._chat(logprobs=True, top_logprobs=1))
+        choice = self._if_offered(lambda: self._chat(self._client, logprobs=True, top_logprobs=1))
         return bool(choice and choice.logprobs and choice.logprobs.content)
 
     @cached_property
@@ -118,29 +128,31 @@ class RemoteServer:
 
     @cached_property
     def _cards(self) -> dict[str, Any]:
-        return {card.id: card for card in self._if_offered(self._client.models.list) or ()}
+        return {
+            card.id: card for card in self._if_offered(self._client.models.list, 401, 403) or ()
+        }
 
-    def _chat(self, **fields: Any) -> Any:
+    def _chat(self, client: Any, **fields: Any) -> Any:
         import openai
 
         fields |= {"model": self.model, "messages": _GREETING}
         try:
-            return self._client.chat.completions.create(max_tokens=4, **fields).choices[0]
+            return client.chat.completions.create(max_tokens=4, **fields).choices[0]
         except openai.BadRequestError as error:
             if "max_completion_tokens" not in str(error):
                 raise
-        return self._client.chat.completions.create(max_completion_tokens=64, **fields).choices[0]
+        return client.chat.completions.create(max_completion_tokens=64, **fields).choices[0]
 
     def _complete(self, prompt: Any, **fields: Any) -> Any:
         fields |= {"model": self.model, "prompt": prompt, "max_tokens": 1}
         return self._client.completions.create(**fields).choices[0]
 
-    def _if_offered(self, ask: Any) -> Any:
+    def _if_offered(self, ask: Any, *refusals: int) -> Any:
         with self.reporting():
             try:
                 return ask()
             except Exception as error:
-                if getattr(error, "status_code", None) not in (400, 404, 405, 422, 501):
+                if getattr(error, "status_code", None) not in (400, 404, 405, 422, 501, *refusals):
                     raise
         return None
 
@@ -165,12 +177,18 @@ class RemoteWorker(OpenaiWorker):
         return {"server": self._server.url, "model": self.model, "repeatable": False}
 
     async def run_task(self, task: Task) -> TaskStatus:
-        with self._server.reporting():
-            status = await super().run_task(task)
-            if (reason := getattr(task, "finish_reason", None)) in _FAILED_ENDINGS:
-                raise TaskError(f"the server ended a sample with the reason {reason}")
+        try:
+            with self._server.reporting():
+                status = await super().run_task(task)
+                if (reason := getattr(task, "finish_reason", None)) in _FAILED_ENDINGS:
+                    raise TaskError(f"the server ended a sample with the reason {reason}")
+        except TaskError:
+            await asyncio.to_thread(self._server.notice_if_lost)
+            raise
         if isinstance(task, GenerationTask) and not is_open_stream(task):
             self._end_at_stop_line(task)
+            if task.finish_reason and task.usage_prompt_tokens is None:
+                warnings.warn("the server sends no usage, so the costs are wrong", stacklevel=1)
         return status
 
     def convert_task_params(self, task: GenerationTask) -> dict[str, Any]:
