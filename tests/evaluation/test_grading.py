@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from scaffold_cpu.answers import Extractor, math_verify_client, same_value
 from scaffold_cpu.evaluation.figures import wilson_interval
-from scaffold_cpu.evaluation.grader import GRADER_NAMES, Grader
+from scaffold_cpu.evaluation.grader import GRADER_NAMES, Grader, Verdict
 from scaffold_cpu.evaluation.problems import Problem, read_problems
 from scaffold_cpu.text import Split
 
@@ -246,7 +246,7 @@ def test_a_row_is_voted_on_as_it_is_graded():
     grader = Grader(problems)
     ballots = [grader.extractor(reply, each.asked) for each in problems]
     verdicts = [grader.grade(each, Split(reply, 0, False)) for each in problems]
-    assert verdicts == [("Lena", True), ("5", True)] == [(each, True) for each in ballots]
+    assert verdicts == [Verdict(each, True) for each in ballots] and ballots == ["Lena", "5"]
 
 
 def test_a_kind_by_name_overrides_the_reference():

@@ -12,7 +12,7 @@ NAMES = {field.name for field in fields(SamplingParams)}
 # What only a program that holds the model can ask for, or the routes spell in OpenAI's way.
 LOCAL = {"pad_id", "return_context_logits", "prompt_logprobs", "exclude_input_from_output"}
 # A client's pattern could be made slow to match, so the server takes no `stop_line`.
-LOCAL |= {"logits_from", "stop_line"}
+LOCAL |= {"logits_from", "hidden_layers", "stop_line"}
 
 
 def test_the_server_takes_every_field_that_can_travel():

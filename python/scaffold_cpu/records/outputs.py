@@ -97,7 +97,9 @@ class PromptReport(NamedTuple):
 
     @classmethod
     def of(cls, step: GenerationStep) -> "PromptReport":
-        return cls(*(getattr(step, name) for name in cls._fields))
+        return cls(
+            step.cached_tokens, step.prompt_logprobs, step.context_logits, step.prompt_hidden_states
+        )
 
 
 def no_states(layers: Sequence[int], info: "ModelInfo") -> States | None:
