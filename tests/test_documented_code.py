@@ -41,6 +41,7 @@ NOT_RUN = {
     "TRTLLM_SOURCE=": "needs a real checkout",
     "scaffold-cpu eval train.jsonl ": "needs hundreds of problems; see test_checked_answers.py",
     "scaffold-cpu fit graded.jsonl ": "needs those results",
+    "scaffold-cpu eval gsm8k-test.jsonl --reward-model ": "needs that probe",
     'scaffold-cpu ask "What is 17 + 26?" --strategy weighted-vote ': "needs that probe",
     "lm_eval ": "downloads a data set and takes hours; see tests/server/test_lm_eval.py",
 }
@@ -66,7 +67,6 @@ PRINTS = {
         r"^[01]\.0 .*wins=[01]",
     ],
     "docs/install.md": [r"(?i)threads\W+\d"],
-    "docs/method-results.md": [r"\nbeam of 3 against vote of 3: wins ", REPORT],
     "docs/methods.md": [
         ANSWER,
         r"\nScores: [01]\.",
@@ -74,6 +74,11 @@ PRINTS = {
         REPORT,
         "",
         ANSWER,
+        r"\nbeam of 3 +1 .* p = ",
+        "",
+        r"\nvote of 8\b.* p = ",
+        r"\ngreedy.* against best-of-n of 8, by tests",
+        REPORT,
     ],
     "docs/scaffolding.md": [r"\b43\b", "", "Rotterdam"],
     "docs/scaling.md": [r"(?s)^Ranks: 2\..*France is Paris", r"^\[\d+, \d+\]\n$"],
@@ -90,7 +95,7 @@ PRINTS = {
 # Only the documented model gets the answers of these pages right.
 AS_WRITTEN = {"docs/scaffolding.md", "docs/server.md", "docs/structured-output.md"}
 HEAVY = AS_WRITTEN | {
-    "docs/method-results.md",
+    "docs/methods.md",
     "docs/scaling.md",
     "docs/tensorrt-llm-guide.md",
     "examples/contrib/README.md",
@@ -136,7 +141,8 @@ class Reader:
         shutil.copytree(ROOT / "tests/compat/miniature", folder / "TensorRT-LLM")
         problems = (ROOT / "examples/problems.jsonl").read_text().splitlines(keepends=True)
         (folder / "gsm8k-test.jsonl").write_text(problems[0])
-        (folder / "gsm8k-shots.jsonl").write_text(problems[1])
+        mbpp = [{"prompt": "Give 1.", "test_list": ["assert f() == 1"]}]
+        (folder / "mbpp-test.json").write_text(json.dumps(mbpp))
         code = {"prompt": "def f():", "entry_point": "f", "test": "def check(f): assert f() == 1"}
         (folder / "HumanEval.jsonl.gz").write_bytes(gzip.compress(json.dumps(code).encode()))
         monkeypatch.chdir(folder)
@@ -177,6 +183,8 @@ class Reader:
             case _:
                 if self.model and " run -m scaffold_cpu eval " in code:
                     code += f" --model {self.model} --max-tokens 8"
+                if self.model:
+                    code = code.replace('"$@"', f'--model {self.model} --max-tokens 8 "$@"')
                 process = subprocess.run(["bash", "-ec", code], capture_output=True, text=True)
         assert process.returncode == 0, process.stdout + process.stderr
         return process.stdout

@@ -29,7 +29,7 @@ jobs:
     steps:
       - uses: actions/checkout@v4
       - run: apt-get update -qq && apt-get install -y -qq chromium chromium-driver python3-venv
-      - run: make build EXTRAS=dev
+      - run: make build EXTRAS=dev,code
       - run: .venv/bin/pytest -m heavy tests/view
 
   wheel:

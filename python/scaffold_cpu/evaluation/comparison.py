@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, replace
 from itertools import combinations
 from os import PathLike
 from pathlib import PurePath
-from statistics import fmean
+from statistics import fmean, mode
 from typing import Any
 
 from .figures import CurvePoint, Summary, curve_of, summarise
@@ -17,7 +17,6 @@ from .results_file import read_runs
 _log = logging.getLogger(__name__)
 
 _FEW_RUNS = 6
-_IN_THE_NAME = ("strategy", "samples", "scorer")
 
 
 @dataclass(frozen=True)
@@ -107,23 +106,37 @@ def by_setting(runs: Iterable[Run]) -> dict[str, tuple[dict[str, Any], list[Run]
         kept = group[1].setdefault(seed := run.settings.get("seed"), run)
         group[1][seed] = max(kept, run, key=lambda each: len(each.results))
     varied = dict.fromkeys(name for own, _ in groups for name in differences(groups[0][0], own))
+    varied = dict.fromkeys(sorted(varied, key=lambda name: name != "model"))
     # A digest is shown only where what it belongs to is the same.
     owners = {
         name: "model" if name == "weights" else name.removesuffix("_source") for name in varied
     }
     shown = [name for name, owner in owners.items() if owner == name or owner not in varied]
     named: dict[str, tuple[dict[str, Any], list[Run]]] = {}
+    usual_model = mode(own.get("model") for own, _ in groups)
     for own, by_seed in groups:
         members = list(by_seed.values())
-        told = (name for name in shown if name not in _IN_THE_NAME and own.get(name) is not None)
+        namesakes = [
+            it for it, others in groups if next(iter(others.values())).name == members[0].name
+        ]
+        # The usual model goes without saying, and so does a setting that tells no more rows apart.
+        told = ["model"] if own.get("model") != usual_model else []
+        for key in (key for key in shown if key not in told):
+            if _kinds(namesakes, [*told, key]) > _kinds(namesakes, told):
+                told.append(key)
+        told = [key for key in told if own.get(key) is not None]
         name = ", ".join([members[0].name, *(f"{key}={_brief(own[key])}" for key in told)])
         name += f" ({len(named) + 1})" if name in named else ""
         named[name] = {key: own.get(key) for key in shown}, members
     return named
 
 
+def _kinds(settings: list[dict[str, Any]], keys: list[str]) -> int:
+    return len({ascii([each.get(key) for key in keys]) for each in settings})
+
+
 def _brief(value: Any) -> str:
-    text = " ".join(str(value).split())
+    text = str(value).replace("\n", "\\n")
     text = PurePath(text).name if PurePath(text).is_absolute() else text.partition("://")[2] or text
     return text if len(text) <= 32 else f"{text[:14]}...{text[-15:]}"
 
