@@ -105,8 +105,8 @@ def by_setting(runs: Iterable[Run]) -> dict[str, tuple[dict[str, Any], list[Run]
         # A seed that was run twice is evidence once.
         kept = group[1].setdefault(seed := run.settings.get("seed"), run)
         group[1][seed] = max(kept, run, key=lambda each: len(each.results))
-    varied = dict.fromkeys(name for own, _ in groups for name in differences(groups[0][0], own))
-    varied = dict.fromkeys(sorted(varied, key=lambda name: name != "model"))
+    differing = (name for own, _ in groups for name in differences(groups[0][0], own))
+    varied = sorted(dict.fromkeys(differing), key=lambda name: name != "model")
     # A digest is shown only where what it belongs to is the same.
     owners = {
         name: "model" if name == "weights" else name.removesuffix("_source") for name in varied

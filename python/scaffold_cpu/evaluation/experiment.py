@@ -108,9 +108,10 @@ def _run_all(settings: Mapping[str, Mapping[str, Any]], *, progress: bool) -> di
             given = SimpleNamespace(**keywords)
             server = None if given.base_url is None else server_for(given.base_url, given.model)
             plans[name] = Plan(given, read, models, server)
-        for setup in (plan.experiment.setup for plan in plans.values()):
-            if len(plans) > 1 and not setup.server:
-                setup.engine.check()
+        if len(plans) > 1:
+            setups = (plan.experiment.setup for plan in plans.values())
+            for engine in dict.fromkeys(setup.engine for setup in setups if not setup.server):
+                engine.check()
         for plan in plans.values():
             plan.open(stack)
         done = [result for plan in plans.values() for result in plan.done]

@@ -62,7 +62,7 @@ def read_runs(runs: Any) -> dict[str, Run]:
     return found
 
 
-def is_results_file(path: Path) -> bool:
+def _is_results_file(path: Path) -> bool:
     with suppress(OSError), path.open("rb") as file:
         return file.read(len(_OPENING)) == _OPENING
     return False
@@ -70,7 +70,7 @@ def is_results_file(path: Path) -> bool:
 
 def _runs_in(folder: Path) -> dict[str, Run]:
     """It may also hold problems, exports, and the empty files of runs that have not begun."""
-    runs = {str(p): read_run(p) for p in sorted(folder.glob("*.jsonl")) if is_results_file(p)}
+    runs = {str(p): read_run(p) for p in sorted(folder.glob("*.jsonl")) if _is_results_file(p)}
     if not (runs := {name: run for name, run in runs.items() if run.results}):
         raise FileError(folder, "there are no results in this folder")
     return runs

@@ -108,9 +108,7 @@ class Setup:
         if self.stored_defaults is not None:
             return {"sampling": {}, "thinks": False, "date": None, **self.stored_defaults}
         if self.server:
-            return self.server.defaults(think=self.think, raw=self.prompts == "raw") | {
-                "date": None
-            }
+            return self.server.defaults(think=self.think, raw=self.prompts == "raw")
         tokenizer, is_chat = self.engine.load_tokenizer(), self.prompts != "raw"
         if self.prompts == "chat" and tokenizer.chat_template is None:
             raise ValueError(
@@ -266,7 +264,7 @@ class Setup:
         scorer = self.reward_model and self.reward_model.digest(by_sha256=by_sha256)
         rewards = {"reward_weights": scorer} if scorer else {}
         if self.server:
-            return RemoteWorker(self.server, None).identity() | rewards
+            return self.server.identity() | rewards
         tokenizer = self.engine.load_tokenizer()
         config = generation_config(self.engine.model, self.engine.revision)
         ends = [tokenizer.eos_token_id, config.get("eos_token_id"), config.get("suppress_tokens")]

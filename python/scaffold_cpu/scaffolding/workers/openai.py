@@ -216,6 +216,11 @@ class TRTOpenaiWorker(OpenaiWorker):
         return params
 
 
+def reasoning_of(message: Any) -> str:
+    """Servers have two names for it."""
+    return getattr(message, "reasoning_content", None) or getattr(message, "reasoning", None) or ""
+
+
 def _guide_fields(guide: object) -> dict[str, Any]:
     """OpenAI's own field where it has one, and otherwise both of the names that servers use.
 
@@ -314,8 +319,7 @@ class _ServerGeneration(Generation):
             self.text += getattr(choice, "text", None) or ""
         else:
             self.text += message.content or ""
-            thoughts = (getattr(message, name, None) for name in ("reasoning_content", "reasoning"))
-            self.reasoning += next(filter(None, thoughts), "")
+            self.reasoning += reasoning_of(message)
             for call in message.tool_calls or ():
                 self._take_tool_call(call)
         if choice.logprobs is not None:

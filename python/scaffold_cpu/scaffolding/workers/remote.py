@@ -19,7 +19,7 @@ from ..runtime.worker import TaskError
 from ..tasks.prompts import Conversation, prompt_of
 from ..tasks.task import GenerationTask, Task, TaskStatus, is_open_stream, split_output
 from .model import Generation
-from .openai import OpenaiWorker
+from .openai import OpenaiWorker, reasoning_of
 
 KEY_VARIABLE = "OPENAI_API_KEY"
 # With the client's own waits, these take about a quarter of a minute.
@@ -88,6 +88,9 @@ class RemoteServer:
             raise ValueError(f"name the server's model with --model: it has {offered}")
         return self._model or next(iter(self._cards))
 
+    def identity(self) -> dict[str, Any]:
+        return {"server": self.url, "model": self.model, "repeatable": False}
+
     def defaults(self, *, think: bool, raw: bool) -> dict[str, Any]:
         """As `Setup.defaults`. Our server states its model's. Any other is seen to think or not."""
         stated = getattr(self._cards.get(self.model), "scaffold_cpu", None) or {}
@@ -96,11 +99,13 @@ class RemoteServer:
             switches = {} if think else {"chat_template_kwargs": thinking_variables("none")}
             with self.reporting():
                 reply = self._chat(self._client, extra_body=switches).message
-            thoughts = (getattr(reply, name, None) for name in ("reasoning_content", "reasoning"))
-            thinks = any(thoughts) or split_thinking(reply.content or "").reply_start > 0
+            thinks = (
+                bool(reasoning_of(reply)) or split_thinking(reply.content or "").reply_start > 0
+            )
         return {
             "sampling": stated.get("sampling", {}),
             "thinks": thinks,
+            "date": None,
             "limits_thinking": bool(stated),
         }
 
@@ -174,7 +179,7 @@ class RemoteWorker(OpenaiWorker):
         return self._clients[loop]
 
     def identity(self) -> dict[str, Any]:
-        return {"server": self._server.url, "model": self.model, "repeatable": False}
+        return self._server.identity()
 
     async def run_task(self, task: Task) -> TaskStatus:
         try:
