@@ -19,7 +19,9 @@ pub(crate) enum Kind {
     #[cfg(target_arch = "x86_64")]
     Avx2(Avx2),
     #[cfg(target_arch = "aarch64")]
-    Neon(Neon),
+    I8mm(Neon<true>),
+    #[cfg(target_arch = "aarch64")]
+    Neon(Neon<false>),
     Portable(Portable),
 }
 
@@ -33,8 +35,13 @@ impl Isa {
             AvxVnni::detect().map(Kind::AvxVnni),
             #[cfg(target_arch = "x86_64")]
             Avx2::detect().map(Kind::Avx2),
+            #[cfg(all(target_arch = "aarch64", not(target_os = "macos")))]
+            Neon::detect().map(Kind::I8mm),
             #[cfg(target_arch = "aarch64")]
             Neon::detect().map(Kind::Neon),
+            // Apple's cores run `smmla` at half the rate of `sdot`, which undoes its gain.
+            #[cfg(all(target_arch = "aarch64", target_os = "macos"))]
+            Neon::detect().map(Kind::I8mm),
             Some(Kind::Portable(Portable::new())),
         ];
         candidates.into_iter().flatten().map(Isa).collect()
@@ -52,6 +59,8 @@ impl Isa {
             Kind::AvxVnni(_) => "avxvnni",
             #[cfg(target_arch = "x86_64")]
             Kind::Avx2(_) => "avx2",
+            #[cfg(target_arch = "aarch64")]
+            Kind::I8mm(_) => "neon-i8mm",
             #[cfg(target_arch = "aarch64")]
             Kind::Neon(_) => "neon",
             Kind::Portable(_) => "portable",
@@ -84,6 +93,8 @@ macro_rules! dispatch {
             }
             #[cfg(target_arch = "x86_64")]
             $crate::isa::Kind::Avx2($simd) => $crate::isa::dispatch!(@avx2 "avx2,fma,f16c", $body),
+            #[cfg(target_arch = "aarch64")]
+            $crate::isa::Kind::I8mm($simd) => $crate::isa::dispatch!(@i8mm "dotprod,i8mm", $body),
             #[cfg(target_arch = "aarch64")]
             $crate::isa::Kind::Neon($simd) => $crate::isa::dispatch!(@neon "dotprod", $body),
             $crate::isa::Kind::Portable($simd) => $crate::isa::portable(#[inline(always)] || $body),

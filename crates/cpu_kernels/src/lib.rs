@@ -15,6 +15,7 @@ mod delta_net;
 mod isa;
 mod linear;
 mod logits;
+mod mapping;
 mod memory;
 mod narrow;
 mod pages;

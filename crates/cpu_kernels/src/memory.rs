@@ -2,19 +2,19 @@
 
 use std::io;
 use std::marker::PhantomData;
-use std::ops::{Deref, DerefMut};
+use std::ops::{Deref, DerefMut, Range};
 use std::sync::Arc;
 
-use memmap2::{MmapOptions, MmapRaw};
+use crate::mapping::Mapping;
 
 /// Hands out zeroed, cache-line-aligned buffers from large mappings.
 ///
-/// Memory costs nothing until it is touched, and buffers lie back to back so that the kernel can
-/// put them on huge pages: streaming weights through 4 KiB pages is bound by the page table.
+/// Buffers lie back to back so that the kernel can put them on huge pages: streaming weights
+/// through 4 KiB pages is bound by the page table.
 #[derive(Default)]
 pub struct Arena {
-    slab: Option<Arc<MmapRaw>>,
-    used: usize,
+    /// With the bytes of it that are not handed out.
+    slab: Option<(Arc<Mapping>, Range<usize>)>,
     allocated: usize,
 }
 
@@ -27,36 +27,41 @@ impl Arena {
     }
 
     pub(crate) fn allocate(&mut self, len: usize) -> io::Result<Buffer> {
-        let slab = match &self.slab {
-            Some(slab) if len <= slab.len().saturating_sub(self.used) => slab.clone(),
-            _ => {
-                let fresh = Buffer::new(len.max(Self::SLAB_BYTES))?.slab;
-                self.used = 0;
-                self.slab.insert(fresh).clone()
+        let (slab, free) = match self.slab.take().filter(|(_, free)| len <= free.len()) {
+            Some(current) => current,
+            None => {
+                let size = len.max(Self::SLAB_BYTES);
+                (Arc::new(Mapping::reserve(size)?), 0..size)
             }
         };
-        let start = self.used;
-        self.used += len.next_multiple_of(64);
+        self.slab = Some((slab.clone(), free.start + len.next_multiple_of(64)..free.end));
         self.allocated += len;
-        Ok(Buffer { slab, start, len })
+        let mut buffer = Buffer { slab, start: free.start, len: 0, capacity: len };
+        buffer.grow_to(len)?;
+        Ok(buffer)
     }
 }
 
-/// Sole owner of one range of a mapping.
+/// Sole owner of one range of a mapping, of which it has committed the first `len` bytes.
 pub(crate) struct Buffer {
-    slab: Arc<MmapRaw>,
+    slab: Arc<Mapping>,
     start: usize,
     len: usize,
+    capacity: usize,
 }
 
 impl Buffer {
-    /// A mapping of its own.
-    pub fn new(len: usize) -> io::Result<Self> {
-        let map = MmapOptions::new().len(len.max(1)).no_reserve_swap().map_anon()?;
-        // Only advice: all works without huge pages.
-        #[cfg(target_os = "linux")]
-        let _ = map.advise(memmap2::Advice::HugePage);
-        Ok(Self { slab: Arc::new(map.into()), start: 0, len })
+    /// Empty, in a mapping of its own.
+    pub fn with_capacity(capacity: usize) -> io::Result<Self> {
+        Ok(Self { slab: Arc::new(Mapping::reserve(capacity)?), start: 0, len: 0, capacity })
+    }
+
+    /// Adds zeros if it is shorter than `len`.
+    pub fn grow_to(&mut self, len: usize) -> io::Result<()> {
+        assert!(len <= self.capacity);
+        self.slab.commit(self.start + self.len..self.start + len)?;
+        self.len = self.len.max(len);
+        Ok(())
     }
 }
 
@@ -64,15 +69,15 @@ impl Deref for Buffer {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
-        // SAFETY: the range is inside the mapping, and the arena gave it to this buffer alone.
-        unsafe { std::slice::from_raw_parts(self.slab.as_ptr().add(self.start), self.len) }
+        // SAFETY: the range is committed, and the arena gave it to this buffer alone.
+        unsafe { std::slice::from_raw_parts(self.slab.start().add(self.start), self.len) }
     }
 }
 
 impl DerefMut for Buffer {
     fn deref_mut(&mut self) -> &mut [u8] {
         // SAFETY: as for `deref`.
-        unsafe { std::slice::from_raw_parts_mut(self.slab.as_mut_ptr().add(self.start), self.len) }
+        unsafe { std::slice::from_raw_parts_mut(self.slab.start().add(self.start), self.len) }
     }
 }
 

@@ -23,7 +23,7 @@ pub struct Area {
     pub words: usize,
 }
 
-/// A page takes memory once it is first written.
+/// A page takes memory once it is first used.
 pub struct Pages {
     memory: Buffer,
     directory: Directory,
@@ -64,7 +64,8 @@ impl Directory {
 impl Pages {
     pub fn new(page_words: usize, count: usize) -> io::Result<Self> {
         let directory = Directory { page_words, pages: Vec::new() };
-        Ok(Self { memory: Buffer::new(count * page_words * 4)?, directory, first_untouched: 0 })
+        let memory = Buffer::with_capacity(count * page_words * 4)?;
+        Ok(Self { memory, directory, first_untouched: 0 })
     }
 
     /// Makes a bundle of `pages`.
@@ -73,6 +74,7 @@ impl Pages {
     /// if the bundle is to be `read_stale`, pages that served another `kind` are cleared.
     pub fn bundle(&mut self, pages: &[u32], kind: u8, read_stale: bool) {
         for (member, &page) in pages.iter().enumerate() {
+            self.commit(page as usize + 1);
             let (known, page) = (&mut self.directory.pages, page as usize);
             known.resize(known.len().max(page + 1), Page::default());
             known[page].others = if member == 0 { pages[1..].to_vec() } else { Vec::new() };
@@ -132,7 +134,15 @@ impl Pages {
         let start = self.first_untouched;
         let pages = bundles.into_iter().flat_map(|bundle| self.directory.members(bundle));
         self.first_untouched = pages.map(|page| page as usize + 1).fold(start, usize::max);
+        self.commit(self.first_untouched);
         start..self.first_untouched
+    }
+
+    /// Where Linux would kill the process for want of memory, Windows fails this, and the engine.
+    fn commit(&mut self, pages: usize) {
+        if let Err(error) = self.memory.grow_to(self.bytes_of(0..pages).end) {
+            panic!("no memory is left for the KV cache ({error}); lower kv_cache_bytes");
+        }
     }
 
     fn bytes_of(&self, pages: Range<usize>) -> Range<usize> {
@@ -161,6 +171,14 @@ impl SharedPages<'_> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn only_pages_in_use_are_committed() {
+        let mut pages = Pages::new(1 << 10, 1 << 20).unwrap();
+        assert_eq!(pages.memory.len(), 0);
+        pages.bundle(&[0, 2], 0, true);
+        assert_eq!(pages.memory.len(), 3 << 12);
+    }
 
     #[test]
     fn a_page_is_cleared_only_if_another_layout_will_be_read_stale() {

@@ -43,6 +43,7 @@ pub struct Pool {
     shared: Arc<Shared>,
     workers: Vec<JoinHandle<()>>,
     busy: AtomicBool,
+    prepare: Arc<dyn Fn() + Send + Sync>,
 }
 
 struct Shared {
@@ -87,6 +88,14 @@ impl Cursor {
 
 impl Pool {
     pub fn new(threads: usize) -> io::Result<Self> {
+        Self::prepared_by(threads, || {})
+    }
+
+    /// Each worker first calls `prepare`, which may tell the system where to run it.
+    pub fn prepared_by(
+        threads: usize,
+        prepare: impl Fn() + Send + Sync + 'static,
+    ) -> io::Result<Self> {
         assert!(threads as u64 <= MEMBERS);
         let shared = Arc::new(Shared {
             gate: AtomicU64::new(0),
@@ -95,13 +104,22 @@ impl Pool {
             stopping: AtomicBool::new(false),
             panic: Mutex::new(None),
         });
-        let mut pool = Self { shared, workers: Vec::new(), busy: AtomicBool::new(false) };
+        let (busy, prepare) = (AtomicBool::new(false), Arc::new(prepare));
+        let mut pool = Self { shared, workers: Vec::new(), busy, prepare };
         for index in 1..threads {
-            let shared = pool.shared.clone();
+            let (shared, prepare) = (pool.shared.clone(), pool.prepare.clone());
             let builder = thread::Builder::new().name(format!("scaffold-pool-{index}"));
-            pool.workers.push(builder.spawn(move || shared.serve(index))?);
+            pool.workers.push(builder.spawn(move || {
+                prepare();
+                shared.serve(index)
+            })?);
         }
         Ok(pool)
+    }
+
+    /// Prepares the calling thread as the workers were, for one that does nothing but drive them.
+    pub fn prepare_caller(&self) {
+        (self.prepare)();
     }
 
     pub fn threads(&self) -> usize {
@@ -282,6 +300,23 @@ mod tests {
                 assert!(matches!(name.strip_prefix("scaffold-pool-"), None | Some("1" | "2")));
             });
         }
+    }
+
+    #[test]
+    fn a_slow_thread_is_left_with_a_quarter_of_its_share() {
+        let (pool, caller) = (Pool::new(2).unwrap(), thread::current().id());
+        let (has_joined, by_caller) = (AtomicBool::new(false), AtomicUsize::new(0));
+        pool.for_each(64, |_| {
+            let is_slow = thread::current().id() != caller;
+            has_joined.fetch_or(is_slow, Relaxed);
+            by_caller.fetch_add(usize::from(!is_slow), Relaxed);
+            let start = Instant::now();
+            while !has_joined.load(Relaxed) || is_slow && by_caller.load(Relaxed) < 56 {
+                assert!(start.elapsed().as_secs() < 30, "nobody took over the slow thread's work");
+                thread::yield_now();
+            }
+        });
+        assert_eq!(by_caller.into_inner(), 56);
     }
 
     #[test]

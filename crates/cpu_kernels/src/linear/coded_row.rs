@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::CodeFormat;
-use super::layout::{STRIPE, STRIPE_INPUTS, high_bits_at};
+use super::layout::{STRIPE, STRIPE_INPUTS, high_bits_at, paired};
 
 /// One output's weights in a [`CodeFormat`], before packing.
 pub struct CodedRow {
@@ -63,6 +63,7 @@ pub(super) struct Slot {
     pub lane: usize,
     pub width: usize,
     pub code_bias: u8,
+    pub is_paired: bool,
 }
 
 impl Slot {
@@ -161,8 +162,9 @@ impl Slot {
                 let mask = EACH_BYTE * ((1 << bits.len()) - 1);
                 fields.push(Field { step, word, shift, from_bit: bits.start, mask });
             };
+            let (step, lane) = if self.is_paired { paired(step, lane) } else { (step, lane) };
             match format.bits {
-                8 => add(step * self.width + self.lane, 0, 0..8),
+                8 => add(step * self.width + half * lanes + lane, 0, 0..8),
                 _ => add(step * lanes + lane, 4 * half, 0..4),
             }
             if let 5 | 6 = format.bits {

@@ -73,13 +73,21 @@ pub(super) fn int_tile<
                 sums[row] = [i.splat(starts[0]), i.splat(starts[usize::from(stay_packed)])];
             }
         }
-        each_of_four!(turn < turns, unrolled if RUN > 0, {
-            prefetcher.advance(simd);
+        if S::PAIRS_ROWS {
+            for _ in 0..turns {
+                prefetcher.advance(simd);
+            }
             // SAFETY: the assertions above put whole blocks in the panel for all the groups.
-            sums = unsafe {
-                add_turn::<S, BITS, LEVELS, GROUP, RUN, ROWS>(simd, codes, sums, words.cast(), group, turn)
-            };
-        });
+            sums = unsafe { add_in_pairs(simd, codes, sums, words.cast(), group) };
+        } else {
+            each_of_four!(turn < turns, unrolled if RUN > 0, {
+                prefetcher.advance(simd);
+                // SAFETY: likewise.
+                sums = unsafe {
+                    add_turn::<S, BITS, LEVELS, GROUP, RUN, ROWS>(simd, codes, sums, words.cast(), group, turn)
+                };
+            });
+        }
         words = words.wrapping_add(GROUP * BITS / 8 * S::WIDTH);
         // SAFETY: likewise.
         let mut scales = unsafe { load_factors(simd, format, header, (in_block, 0)) };
@@ -173,4 +181,55 @@ unsafe fn add_turn<
         }
     }
     if RUN > 1 { add_narrow(simd, sums, narrow) } else { sums }
+}
+
+/// A whole group, two rows at a time. An odd last row is paired with itself.
+///
+/// # Safety
+/// `words` must hold one group of [`paired`](super::layout::paired) codes.
+#[inline(always)]
+unsafe fn add_in_pairs<
+    S: Simd,
+    const BITS: usize,
+    const LEVELS: bool,
+    const GROUP: usize,
+    const ROWS: usize,
+>(
+    simd: S,
+    codes: Codes<S, BITS, LEVELS>,
+    mut sums: Sums<S, ROWS>,
+    words: *const i32,
+    group: &[InputGroup<GROUP>; ROWS],
+) -> Sums<S, ROWS> {
+    // By the first row of a pair, the half of the outputs, and the two outputs in that half.
+    let mut blocks = [[[simd.i32().zero(); 2]; 2]; ROWS];
+    for stripe in 0..GROUP / STRIPE_INPUTS {
+        for step in 0..STRIPE {
+            // SAFETY: the caller's promise.
+            let weights = unsafe {
+                codes.load(words.add(stripe * Codes::<S, BITS, LEVELS>::STRIPE_WORDS), step)
+            };
+            for pair in 0..ROWS.div_ceil(2) {
+                let (rows, at) = ([2 * pair, (2 * pair + 1).min(ROWS - 1)], stripe * STRIPE_INPUTS);
+                // SAFETY: the stripe lies within the group.
+                let inputs = simd.transpose_halves(unsafe {
+                    [
+                        simd.load_inputs(group[rows[0]].codes.as_ptr().add(at), 0),
+                        simd.load_inputs(group[rows[1]].codes.as_ptr().add(at), 0),
+                    ]
+                });
+                for half in 0..2 {
+                    let block = &mut blocks[2 * pair][half][step % 2];
+                    *block = simd.dot_two_by_two(*block, inputs[step / 2], weights[half]);
+                }
+            }
+        }
+    }
+    for row in 0..ROWS {
+        for half in 0..2 {
+            let products = simd.transpose_halves(blocks[row / 2 * 2][half])[row % 2];
+            sums[row][half] = simd.i32().add(sums[row][half], products);
+        }
+    }
+    sums
 }

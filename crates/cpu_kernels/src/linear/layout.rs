@@ -8,6 +8,8 @@
 //! holds one output's codes for four consecutive inputs, a byte each. Below 8 bits there are half
 //! as many words: the second half of the panel's outputs live in the upper nibbles of the first
 //! half's. Fifth and sixth bits are packed into one or two more words at the end of each stripe.
+//!
+//! Where rows are multiplied in pairs, the words of a stripe are in the order of [`paired`].
 
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
@@ -140,6 +142,12 @@ impl CodeFormat {
 pub(super) const fn high_bits_at(bits: usize, step: usize, half: usize) -> (usize, usize) {
     let first = (2 * step + half) * (bits - 4);
     (first / 8, first % 8)
+}
+
+/// Where word `step` of the output in `lane` goes, as a step and a lane, so that each vector holds
+/// eight consecutive codes of two outputs: first outputs 0 and 1, then 2 and 3.
+pub(super) const fn paired(step: usize, lane: usize) -> (usize, usize) {
+    (step / 2 * 2 + lane / 2, lane % 2 * 2 + step % 2)
 }
 
 /// Rotation evens out a group, so ours can be twice as long as GGUF's, with half the scaling work.

@@ -167,10 +167,10 @@ pub(super) fn unrotate(isa: Isa, weights: &mut [f32]) {
 }
 
 fn slot_of(isa: Isa, layout: Layout, output: usize) -> Slot {
-    fn width_of<S: Simd>(_simd: S) -> usize {
-        S::WIDTH
+    fn shape_of<S: Simd>(_simd: S) -> (usize, bool) {
+        (S::WIDTH, S::PAIRS_ROWS)
     }
-    let width = dispatch!(isa, |simd| width_of(simd));
+    let (width, is_paired) = dispatch!(isa, |simd| shape_of(simd));
     let code_bias = if let Layout::Codes(coding) = layout { coding.bias as u8 } else { 0 };
-    Slot { lane: output % width, width, code_bias }
+    Slot { lane: output % width, width, code_bias, is_paired }
 }

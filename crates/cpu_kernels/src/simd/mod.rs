@@ -39,6 +39,8 @@ pub(crate) trait Simd: Vectors {
     const BYTE_BIAS: i32 = 0;
     /// Whether products of bytes are quicker in [16-bit sums](crate::narrow).
     const NARROW_SUMS: bool = false;
+    /// Whether linear layers multiply two rows at once, with [`Self::dot_two_by_two`].
+    const PAIRS_ROWS: bool = false;
 
     /// Word number `step` of sixteen input bytes, in the form that `dot_bytes` takes. By default
     /// that is the word in every lane.
@@ -66,6 +68,19 @@ pub(crate) trait Simd: Vectors {
     #[inline(always)]
     fn dot_narrow(self, _sums: Self::I32, _unsigned: Self::I32, _signed: Self::I32) -> Self::I32 {
         unreachable!("no 16-bit sums")
+    }
+
+    /// Adds to lane `2 * a + b` the dot product of the signed bytes in half `a` of `left` and in half
+    /// `b` of `right`. Only with `PAIRS_ROWS`.
+    #[inline(always)]
+    fn dot_two_by_two(self, _sums: Self::I32, _left: Self::I32, _right: Self::I32) -> Self::I32 {
+        unreachable!("no product of matrices")
+    }
+
+    /// The lower halves of two vectors, and their upper halves. Only with `PAIRS_ROWS`.
+    #[inline(always)]
+    fn transpose_halves(self, _vectors: [Self::I32; 2]) -> [Self::I32; 2] {
+        unreachable!("no product of matrices")
     }
 
     /// Adds to each lane of `sums` its two halves in `narrow`.

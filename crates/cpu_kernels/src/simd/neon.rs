@@ -1,7 +1,7 @@
-//! NEON with the dot-product extension: 32 registers of 4 lanes.
+//! NEON with the dot-product extension, and optionally that for matrices: 32 registers of 4 lanes.
 
 use std::arch::aarch64::*;
-use std::arch::asm;
+use std::arch::{asm, is_aarch64_feature_detected};
 
 use rten_simd::isa::ArmNeonIsa;
 
@@ -25,16 +25,34 @@ fn sdot<const LANE: usize>(mut sums: int32x4_t, left: int32x4_t, right: int32x4_
     sums
 }
 
-#[derive(Clone, Copy)]
-pub(crate) struct Neon(ArmNeonIsa);
+#[inline]
+#[target_feature(enable = "i8mm")]
+fn smmla(mut sums: int32x4_t, left: int32x4_t, right: int32x4_t) -> int32x4_t {
+    // SAFETY: the instruction touches only these registers.
+    unsafe {
+        asm!(
+            "smmla {0:v}.4s, {1:v}.16b, {2:v}.16b",
+            inout(vreg) sums,
+            in(vreg) left,
+            in(vreg) right,
+            options(pure, nomem, nostack, preserves_flags),
+        );
+    }
+    sums
+}
 
-impl Neon {
+#[derive(Clone, Copy)]
+pub(crate) struct Neon<const I8MM: bool>(ArmNeonIsa);
+
+impl<const I8MM: bool> Neon<I8MM> {
     pub fn detect() -> Option<Self> {
-        ArmNeonIsa::new().filter(|_| std::arch::is_aarch64_feature_detected!("dotprod")).map(Self)
+        let is_present = is_aarch64_feature_detected!("dotprod")
+            && (!I8MM || is_aarch64_feature_detected!("i8mm"));
+        ArmNeonIsa::new().filter(|_| is_present).map(Self)
     }
 }
 
-impl Token for Neon {
+impl<const I8MM: bool> Token for Neon<I8MM> {
     type Inner = ArmNeonIsa;
 
     #[inline(always)]
@@ -43,8 +61,9 @@ impl Token for Neon {
     }
 }
 
-impl Simd for Neon {
+impl<const I8MM: bool> Simd for Neon<I8MM> {
     const INT_ROWS: usize = 6;
+    const PAIRS_ROWS: bool = I8MM;
 
     /// All four words, which one load brings and the compiler keeps for the other steps.
     #[inline(always)]
@@ -69,6 +88,22 @@ impl Simd for Neon {
                 2 => sdot::<2>(sums, weights, inputs),
                 _ => sdot::<3>(sums, weights, inputs),
             }
+        }
+    }
+
+    #[inline(always)]
+    fn dot_two_by_two(self, sums: int32x4_t, left: int32x4_t, right: int32x4_t) -> int32x4_t {
+        assert!(I8MM);
+        // SAFETY: `self` proves the extension.
+        unsafe { smmla(sums, left, right) }
+    }
+
+    #[inline(always)]
+    fn transpose_halves(self, vectors: [int32x4_t; 2]) -> [int32x4_t; 2] {
+        // SAFETY: every AArch64 CPU has NEON.
+        unsafe {
+            let (a, b) = (vreinterpretq_s64_s32(vectors[0]), vreinterpretq_s64_s32(vectors[1]));
+            [vreinterpretq_s32_s64(vzip1q_s64(a, b)), vreinterpretq_s32_s64(vzip2q_s64(a, b))]
         }
     }
 

@@ -276,6 +276,28 @@ fn a_row_gives_the_same_bits_in_any_batch_on_any_threads() {
 }
 
 #[test]
+#[cfg(target_arch = "aarch64")]
+fn i8mm_gives_the_bits_of_plain_neon() {
+    let (outputs, inputs) = (37, 512);
+    let (input, weights) = (random(1, 25 * inputs), random(2, outputs * inputs));
+    let products = |cpu: Cpu| {
+        let floats = PRECISIONS.map(|(precision, _)| pack(&cpu, precision, &weights, inputs));
+        let stored = stored_formats().into_iter().map(|format| {
+            let row = |output| coded_row(format, output, inputs);
+            Matrix::from_codes(&cpu, &mut Arena::default(), format, (outputs, inputs), row).unwrap()
+        });
+        let of_every_height = |matrix: Matrix| {
+            [1, 2, 3, 4, 5, 6, 25]
+                .map(|rows| Product::of(&matrix).compute(&cpu.pool, &input[..rows * inputs]))
+        };
+        stored.chain(floats).flat_map(of_every_height).flatten().map(f32::to_bits).collect()
+    };
+    let all: Vec<Vec<u32>> =
+        cpus(2).filter(|cpu| cpu.isa.name().starts_with("neon")).map(products).collect();
+    assert!(all.iter().all(|bits| *bits == all[0]));
+}
+
+#[test]
 fn many_more_threads_than_jobs_give_the_same_bits() {
     for (alone, crowd) in cpus(1).zip(cpus(48)) {
         for (rows, outputs, inputs) in SHAPES {

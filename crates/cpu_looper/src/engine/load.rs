@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use cpu_kernels::{Cpu, PAGE_TOKENS, Pool};
+use cpu_kernels::{Cpu, PAGE_TOKENS};
 
 use super::Engine;
 use super::fit::{check_weights_fit, matching_tokenizer};
@@ -12,7 +12,7 @@ use super::request::RequestChecker;
 use super::speculation::{DraftModel, Speculator};
 use crate::api::{fail, require};
 use crate::checkpoint::{Checkpoint, ModelSpec, preview};
-use crate::host::{self, Ranks, available_memory, default_threads};
+use crate::host::{self, Ranks, available_memory};
 use crate::model::{Decoder, Layout, Model};
 use crate::scheduler::Limits;
 use crate::{Error, ModelInfo, Options, Result, Tokenizer};
@@ -96,10 +96,7 @@ fn load_share(path: &Path, options: &Options, ranks: &Ranks) -> Result<Loaded> {
         ranks.is_leader().then(|| matching_tokenizer(source, vocab_size)).transpose()?;
     let end_ids = tokenizer.as_ref().map(|t| checkpoint.end_ids(t)).unwrap_or_default();
 
-    let num_threads = options.num_threads.unwrap_or_else(default_threads);
-    let pool =
-        Pool::new(num_threads).map_err(|e| Error::Load(format!("cannot start threads: {e}")))?;
-    let cpu = Arc::new(Cpu { isa: host::isa()?, pool });
+    let cpu = Arc::new(Cpu { isa: host::isa()?, pool: host::start_pool(options.num_threads)? });
     // First, since it is quick to load or to refuse.
     let draft = options.draft_model.as_deref().zip(tokenizer.as_ref());
     let draft = draft
@@ -134,7 +131,7 @@ fn load_share(path: &Path, options: &Options, ranks: &Ranks) -> Result<Loaded> {
         kv_page_bytes: layout.page_bytes() * (1 + layout.needs.window_pages),
         state_bytes: layout.page_bytes() * layout.needs.state_pages,
         isa: cpu.isa.name(),
-        num_threads,
+        num_threads: cpu.pool.threads(),
     };
     let model = Model::new(cpu.clone(), decoder, pages, ranks.clone())?;
     Ok(Loaded { cpu, model, draft, tokenizer, info, pages })

@@ -190,6 +190,7 @@ impl Shared {
     }
 
     fn serve(&self, mut engine: Engine) -> Result<()> {
+        engine.cpu.pool.prepare_caller();
         loop {
             for command in self.take_commands(engine.is_idle()) {
                 match command {

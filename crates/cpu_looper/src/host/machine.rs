@@ -1,8 +1,8 @@
 //! What this process may use: instruction set, cores and memory.
 
-use cpu_kernels::Isa;
-use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
+use cpu_kernels::{Isa, Pool};
 
+use super::system;
 use crate::{Error, Result};
 
 const ISA_VARIABLE: &str = "SCAFFOLD_CPU_ISA";
@@ -22,30 +22,28 @@ pub fn isa_name() -> Result<&'static str> {
     Ok(isa()?.name())
 }
 
-/// The least of the CPU quota, the affinity mask and the physical cores.
+/// The performance cores that this process may use, within its CPU quota.
 pub fn default_threads() -> usize {
-    std::thread::available_parallelism()
-        .map_or(1, |allowed| allowed.get().min(num_cpus::get_physical()))
+    let allowed = std::thread::available_parallelism().map_or(1, usize::from);
+    match system::fast_cores().count {
+        0 => allowed,
+        count => count.min(allowed),
+    }
+}
+
+/// By default the threads keep off slow cores, since each job of a step waits for its last thread.
+/// Whoever gives a number may want those too, or may be sharing the machine among processes.
+pub(crate) fn start_pool(threads: Option<usize>) -> Result<Pool> {
+    let cpus = if threads.is_none() { system::fast_cores().cpus } else { Vec::new() };
+    Pool::prepared_by(threads.unwrap_or_else(default_threads), move || {
+        system::prepare_thread(&cpus)
+    })
+    .map_err(|error| Error::Load(format!("cannot start threads: {error}")))
 }
 
 /// The bytes that this process can still take, under its container's limit and its own.
 pub(crate) fn available_memory() -> usize {
-    let mut system = System::new();
-    system.refresh_memory();
-    let process = sysinfo::get_current_pid().ok().and_then(|pid| {
-        let memory = ProcessRefreshKind::nothing().with_memory();
-        system.refresh_processes_specifics(ProcessesToUpdate::Some(&[pid]), false, memory);
-        system.process(pid).map(|process| (process.cgroup_limits(), process.virtual_memory()))
-    });
-    let (own_group, address_space) = process.unwrap_or_default();
-    // Systemd and Slurm limit a process's own group, and Docker the root that it shows. A group's
-    // "free" counts the page cache as used, the model file included.
-    let groups = [own_group, system.cgroup_limits()].into_iter().flatten();
-    let container = groups.map(|limit| limit.total_memory.saturating_sub(limit.rss)).min();
-    let host = Some(system.available_memory()).filter(|&bytes| bytes > 0);
-    let own = address_space_limit().map(|limit| limit.saturating_sub(address_space));
-    let least = [host, container, own].into_iter().flatten().min();
-    least.and_then(|bytes| bytes.try_into().ok()).unwrap_or(usize::MAX)
+    system::available_memory().and_then(|bytes| bytes.try_into().ok()).unwrap_or(usize::MAX)
 }
 
 /// Checks that `bytes` could be allocated, because a failed allocation ends the process. The error
@@ -65,11 +63,4 @@ pub(crate) fn room_to_parse(bytes: usize, values: usize) -> Result<()> {
     const VALUE_BYTES: usize = 300;
     check_memory_for(4 * bytes + values * VALUE_BYTES)
         .map_err(|lack| Error::Load(format!("parsing it {lack}")))
-}
-
-fn address_space_limit() -> Option<u64> {
-    #[cfg(unix)]
-    return rustix::process::getrlimit(rustix::process::Resource::As).current;
-    #[cfg(not(unix))]
-    None
 }
