@@ -14,7 +14,8 @@ export HF_HUB_DISABLE_TELEMETRY := 1
 
 QUESTION := Tom has 5 boxes of 6 pencils. He gives away 8 pencils. How many pencils does he have left?
 
-.PHONY: build demo test test-heavy test-emulated soak fuzz lint format bench bench-quick wheel test-wheel
+.PHONY: build demo test test-heavy test-emulated soak fuzz lint format bench bench-quick \
+	wheel wheels test-wheel test-windows tools
 
 # `faults` lets tests make the engine panic. Wheels are built without it.
 build: $(BIN)/maturin
@@ -23,7 +24,7 @@ build: $(BIN)/maturin
 demo: build
 	$(BIN)/scaffold-cpu ask "$(QUESTION)" --samples 8 --seed 0
 
-test soak lint format bench bench-quick: EXTRAS := $(TEST_EXTRAS)
+test test-windows soak lint format bench bench-quick: EXTRAS := $(TEST_EXTRAS)
 
 test: build
 	cargo test $(RUST_TESTS)
@@ -66,15 +67,28 @@ bench: build
 bench-quick: build
 	$(BIN)/python -m benchmarks quick $(if $(TEXT),--text $(TEXT))
 
-# Linux only. zig links against an old glibc, and cross-builds: TARGET=aarch64-unknown-linux-gnu.
-wheel: $(BIN)/maturin
-	$(BIN)/pip install --quiet ziglang
+tools: $(BIN)/maturin
+	$(BIN)/pip install --quiet ziglang lief packaging uv
+
+# This Linux machine's wheel, and the source archive. zig links against an old glibc.
+wheel: tools
 	PATH="$(abspath $(BIN)):$$PATH" maturin build --release --locked --strip --zig \
-		--compatibility manylinux2014 --out dist $(if $(TARGET),--target $(TARGET))
+		--compatibility manylinux2014 --out dist
 	$(BIN)/maturin sdist --out dist
 
+wheels: tools
+	scripts/cross-wheels.sh windows macos arm
+	$(MAKE) wheel
+	$(BIN)/python scripts/check_wheels.py dist/*.whl
+
 test-wheel: wheel
+	$(BIN)/python scripts/check_wheels.py dist/*_$$(uname -m).whl
 	scripts/check-install.sh dist/*_$$(uname -m).whl
+
+test-windows: build tools
+	scripts/cross-wheels.sh windows
+	$(BIN)/python scripts/check_wheels.py dist/*-win_amd64.whl
+	scripts/test-windows.sh
 
 $(BIN)/maturin:
 	$(PYTHON) -m venv $(VENV)

@@ -20,9 +20,6 @@ if [[ $package == *.whl ]]; then
 fi
 
 PATH=$path user/bin/pip install --quiet "$package"
-user/bin/python -c '
-from importlib.resources import files
-assert all((files("scaffold_cpu") / name).is_file() for name in ["_native.pyi", "py.typed", "view/assets/page.html"])'
 PATH=$path user/bin/scaffold-cpu info
 PATH=$path user/bin/scaffold-cpu ask "What is 2 + 3?" --samples 4 --seed 0 --max-tokens 32 \
     --model HuggingFaceTB/SmolLM2-135M-Instruct

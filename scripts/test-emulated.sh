@@ -1,11 +1,10 @@
 #!/usr/bin/env bash
-# Runs the kernel tests on emulated CPUs: x86-64 with and without AVX2, and Arm with and without
-# the dot-product extension.
-#
-# Needs an x86-64 Linux host with qemu-user and gcc-aarch64-linux-gnu, and a Rust that has the
-# aarch64-unknown-linux-gnu target. If that is not the one on the PATH, set ARM_RUST to its prefix.
+# Runs the kernel tests on emulated CPUs: x86-64 with and without AVX2, and Arm with i8mm, with
+# only the dot-product extension, and with neither.
 set -euo pipefail
 cd "$(dirname "$0")/.."
+source scripts/cross.sh
+need qemu-aarch64 "Debian's qemu-user" aarch64-linux-gnu-gcc "Debian's gcc-aarch64-linux-gnu"
 
 kernel_tests() { # expected instruction set, target, emulator...
     echo "== $1 under ${*:3}"
@@ -18,9 +17,9 @@ more=(--workspace --features faults)
 kernel_tests avx2 x86_64-unknown-linux-gnu qemu-x86_64 -cpu Haswell
 kernel_tests portable x86_64-unknown-linux-gnu qemu-x86_64 -cpu Nehalem
 
-arm=aarch64-unknown-linux-gnu
-more=(-p cpu_kernels --target "$arm" --target-dir target/arm)
-export PATH=${ARM_RUST:+$ARM_RUST/bin:}$PATH
+use_cross_rust
+more=(-p cpu_kernels --target "$ARM" -Zbuild-std --target-dir target/arm)
 export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER=aarch64-linux-gnu-gcc
-kernel_tests neon $arm qemu-aarch64 -L /usr/aarch64-linux-gnu -cpu neoverse-n1
-kernel_tests portable $arm qemu-aarch64 -L /usr/aarch64-linux-gnu -cpu cortex-a72
+kernel_tests neon-i8mm $ARM qemu-aarch64 -L /usr/aarch64-linux-gnu -cpu max
+kernel_tests neon $ARM qemu-aarch64 -L /usr/aarch64-linux-gnu -cpu neoverse-n1
+kernel_tests portable $ARM qemu-aarch64 -L /usr/aarch64-linux-gnu -cpu cortex-a72

@@ -8,7 +8,7 @@ import tempfile
 
 import pytest
 from scaffold_cpu import LLM
-from scaffold_cpu.engine.identity import CACHE_VARIABLE
+from scaffold_cpu.engine.store.database import CACHE_VARIABLE
 from scaffold_cpu.hub.files import Needed
 from scaffold_cpu.hub.location import locate
 from support.checkpoints import tiny_config, write_checkpoint

@@ -29,8 +29,7 @@ PAGES = sorted([ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("example
 # How a command starts, and why it is not run.
 NOT_RUN = {
     "pip install ": "installs the package",
-    "rustup target add ": "installs a toolchain",
-    "make demo": "builds the engine; its command runs below",
+    "make demo": "builds the engine; see test_readme.py",
     "make test": "is this suite",
     "make build ": "builds the engine",
     "make wheel": "builds the engine, which CI does",
@@ -250,15 +249,3 @@ def test_each_exception_is_still_needed():
     codes = [step.code for page in PAGES for step in steps_of(page)]
 
     assert [start for start in NOT_RUN if not any(code.startswith(start) for code in codes)] == []
-
-
-@pytest.mark.heavy
-def test_the_first_screen_gives_the_right_answers_on_the_default_model(reader):
-    makefile = (ROOT / "Makefile").read_text()
-    question = re.search(r"(?m)^QUESTION := (.+)", makefile)[1]
-    demo = re.search(r"(?m)^demo:.*\n\t\$\(BIN\)/(.+)", makefile)[1]
-    ask, python, *_ = (step for step in steps_of(ROOT / "README.md") if step.runs)
-
-    assert "\nAnswer: 22\n" in reader.follow(Step("sh", demo.replace("$(QUESTION)", question)))
-    assert "\nAnswer: 84\n" in reader.follow(ask)
-    assert reader.follow(python) == "42\n"

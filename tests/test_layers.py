@@ -22,7 +22,8 @@ ROWS = [
     ["llm"],
     ["engine"],
     ["text"],
-    ["records", "hub", "view"],
+    ["hub", "view"],
+    ["records"],
     ["_native", "_pickles"],
 ]
 DEPTH = {room: depth for depth, row in enumerate(ROWS) for room in row}

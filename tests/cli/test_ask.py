@@ -111,7 +111,7 @@ def test_a_strategy_module_is_found_in_the_current_folder(cli, says_42, monkeypa
         (["Q", "--strategy", "greedy", "--samples", "4"], "cannot use samples"),
         (["Q", "--quantization", "q3"], "quantization"),
         (["Q", "--kv-cache-bytes", "lots"], "--kv-cache-bytes"),
-        (["Q", "--model", "./no/such/folder"], "no/such/folder"),
+        (["Q", "--model", "./no/such/folder"], str(Path("no/such/folder"))),
         (["Q" * 100, "--max-seq-len", "64"], "64"),
         ([], "QUESTION"),
     ],

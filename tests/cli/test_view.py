@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from scaffold_cpu.cli import main
 from scaffold_cpu.evaluation import evaluate
+from support.processes import needs_links
 from view.test_page import unpacked
 
 RELEASED = Path(__file__).parents[1] / "release" / "01a0aad"
@@ -59,7 +60,7 @@ def test_runs_with_nothing_in_common_are_shown_apart(tiny_dir, old, tmp_path):
     assert overview["pairs"] == []
 
 
-@pytest.mark.parametrize("how", ["itself", "link", "another"])
+@pytest.mark.parametrize("how", ["itself", pytest.param("link", marks=needs_links), "another"])
 def test_a_results_file_is_never_overwritten(old, tmp_path, capsys, how):
     output = old if how == "itself" else tmp_path / "page.html"
     if how == "link":

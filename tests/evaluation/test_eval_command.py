@@ -1,5 +1,4 @@
 import json
-import signal
 import subprocess
 import sys
 import time
@@ -11,6 +10,7 @@ from scaffold_cpu.cli import main
 from scaffold_cpu.evaluation import read_run
 from scaffold_cpu.scaffolding.methods.strategy import STRATEGY_NAMES
 from support.checkpoints import scripted_weights, write_checkpoint
+from support.processes import KILLED, OWN_CONSOLE, press_ctrl_c
 from support.replying import write_replying_model
 from support.vocabularies import byte_ids, byte_level
 
@@ -147,7 +147,7 @@ def test_every_problem_seed_and_reuse_of_a_task_samples_afresh(evaluate, own, tm
     assert len(set(samples)) == 2 * 2 * len(SUMS)
 
 
-@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT], ids=lambda how: how.name)
+@pytest.mark.parametrize("how", [subprocess.Popen.kill, press_ctrl_c])
 def test_a_killed_run_resumes_with_nothing_lost_or_repeated(
     evaluate, own, tmp_path, monkeypatch, how
 ):
@@ -155,16 +155,16 @@ def test_a_killed_run_resumes_with_nothing_lost_or_repeated(
     command = [sys.executable, "-m", "scaffold_cpu", "eval", *map(str, own), "--output", killed]
     with monkeypatch.context() as patch:
         patch.setenv("STALL_AT", SUMS[1][0])
-        process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
+        process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True, **OWN_CONSOLE)
     try:
         while not killed.exists() or killed.read_bytes().count(b"\n") < len(SUMS):
             assert process.poll() is None, process.stderr.read()
             time.sleep(0.05)
-        process.send_signal(how)
+        how(process)
         assert "Traceback" not in process.communicate(timeout=60)[1]
     finally:
         process.kill()
-    assert process.returncode == (130 if how == signal.SIGINT else -how)
+    assert process.returncode == (130 if how is press_ctrl_c else KILLED)
     before = killed.read_bytes()
 
     resumed = evaluate(*own, "--output", killed)

@@ -49,7 +49,7 @@ def bits_of(name):
             for request, result in zip(REQUESTS, results, strict=True)
             for output in result.outputs
         }
-        return llm.stats().isa, lines
+        return llm.stats().isa.removesuffix("-i8mm"), lines
 
 
 if __name__ == "__main__":

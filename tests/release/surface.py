@@ -8,6 +8,7 @@ import inspect
 import io
 import re
 from contextlib import redirect_stdout, suppress
+from enum import EnumMeta
 
 from pydantic import BaseModel
 from scaffold_cpu.cli import main
@@ -48,6 +49,8 @@ def _names():
 
 
 def _arguments(name, function):
+    if isinstance(function, EnumMeta):  # Its signature is Python's, and differs by version.
+        return
     try:
         parameters = inspect.signature(function).parameters.values()
     except (TypeError, ValueError):

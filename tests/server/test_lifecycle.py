@@ -7,6 +7,7 @@ import socket
 import openai
 import pytest
 from scaffold_cpu.cli import main
+from support.processes import ask_to_stop, press_ctrl_c
 from support.sampling import random_prompt
 from support.serving import MODEL, serving
 from support.waiting import HANG_SECONDS, run_python, wait_until
@@ -110,13 +111,13 @@ def test_a_dead_looper_fails_its_requests_and_the_health_check(tiny_dir):
             server.client.completions.create(model=MODEL, prompt="Hi")
 
 
-@pytest.mark.parametrize(("number", "status"), [(signal.SIGTERM, 0), (signal.SIGINT, 130)])
-def test_a_signal_lets_requests_finish_before_the_exit(tiny_dir, number, status):
+@pytest.mark.parametrize(("stop", "status"), [(ask_to_stop, 0), (press_ctrl_c, 130)])
+def test_a_signal_lets_requests_finish_before_the_exit(tiny_dir, stop, status):
     with serving(tiny_dir) as server:
         connection = server.send(COMPLETE, ENDLESS | {"max_tokens": 1000, "n": 8})
         wait_until(lambda: server.metric("running"))
 
-        server.process.send_signal(number)
+        stop(server.process)
 
         assert json.load(connection.getresponse())["usage"]["completion_tokens"] == 8000
         connection.close()
@@ -128,7 +129,7 @@ def test_a_request_that_outlasts_the_drain_gets_a_503(tiny_dir):
         connection = server.send(COMPLETE, ENDLESS | {"n": 128})
         wait_until(lambda: server.metric("running"))
 
-        server.process.terminate()
+        ask_to_stop(server.process)
 
         assert connection.getresponse().status == 503
         connection.close()

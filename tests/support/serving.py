@@ -1,17 +1,18 @@
 """Real server processes, on a free port of the loopback interface."""
 
 import json
-import os
 import re
 import subprocess
 import sys
 import tempfile
 from contextlib import contextmanager
 from http.client import HTTPConnection
+from pathlib import Path
 
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
+from support.processes import OWN_CONSOLE
 from support.waiting import HANG_SECONDS, wait_until
 
 MODEL = "the-model"
@@ -57,7 +58,7 @@ class Server:
         wait_until(lambda: not any(map(self.metric, gauges)))
 
     def log(self):
-        return os.pread(self._log.fileno(), 1 << 20, 0).decode()
+        return self._log.read_text(encoding="utf-8")
 
 
 @contextmanager
@@ -65,12 +66,15 @@ def serving(model, *options, launcher=("-m", "scaffold_cpu")):
     command = [sys.executable, *launcher, "serve", model, "--port", "0"]
     command += ["--served-model-name", MODEL, *options]
     with (
-        tempfile.TemporaryFile() as log,
-        subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True) as process,
+        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
+        (log := Path(folder, "log")).open("ab") as errors,
+        subprocess.Popen(
+            command, stdout=subprocess.PIPE, stderr=errors, text=True, **OWN_CONSOLE
+        ) as process,
     ):
         try:
             address = re.search(r"http://127\.0\.0\.1:(\d+)/v1", process.stdout.readline())
-            assert address, os.pread(log.fileno(), 1 << 20, 0).decode()
+            assert address, log.read_text(encoding="utf-8")
             server = Server(process, int(address[1]), log)
             with server.client:
                 yield server

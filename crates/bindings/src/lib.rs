@@ -12,6 +12,11 @@ mod tokenizer;
 
 use pyo3::prelude::*;
 
+/// Windows' heap gives each large buffer back at once, so every step would fault its own in anew.
+#[cfg(windows)]
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 #[pymodule]
 mod _native {
     use super::*;

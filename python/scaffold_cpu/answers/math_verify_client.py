@@ -111,8 +111,6 @@ class _Child:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
-            # Ctrl-C is the parent's to handle.
-            start_new_session=True,
         )
         weakref.finalize(self, _reap, self._process)
 

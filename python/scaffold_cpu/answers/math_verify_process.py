@@ -5,6 +5,7 @@ import faulthandler
 import json
 import logging
 import os
+import signal
 import sys
 import warnings
 import zlib
@@ -72,6 +73,7 @@ def _equivalent(reference: str, answer: str) -> bool:
 
 
 def _serve() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle.
     logging.disable()
     warnings.simplefilter("ignore")
     replies, sys.stdout = sys.stdout, sys.stderr

@@ -14,7 +14,7 @@ from scaffold_cpu import __version__, _native
 
 from . import ask, chat, evaluate, export, fit, run, serve, view
 from .options import DEFAULT_MODEL
-from .terminal import Parser, run_reporting_mistakes
+from .terminal import Parser, run_reporting_mistakes, use_utf8_on_pipes
 
 __all__ = ["main"]
 
@@ -22,6 +22,7 @@ _SUBCOMMANDS = (ask, chat, evaluate, export, fit, view, serve, run)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    use_utf8_on_pipes()
     parser = Parser(prog="scaffold-cpu", description="Run inference-time methods on a CPU.")
     parser.add_argument("--version", action="version", version=f"scaffold-cpu {__version__}")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)

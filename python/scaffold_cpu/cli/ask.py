@@ -36,7 +36,7 @@ from scaffold_cpu.scaffolding import (
 from scaffold_cpu.view import check_page_path, write_page
 
 from . import options
-from .terminal import one_line
+from .terminal import checked_input, one_line
 
 # It stands before the question, where small models heed it more often.
 _INSTRUCTION = "Reason step by step, and put your final answer in \\boxed{}."
@@ -66,7 +66,7 @@ def add_parser(subparsers: options.Subparsers) -> None:
 
 
 def _ask(args: argparse.Namespace) -> None:
-    question = sys.stdin.read() if args.question == "-" else args.question
+    question = checked_input(sys.stdin.read()) if args.question == "-" else args.question
     if not question.strip():
         raise ValueError("the question is empty")
     if args.strategy is None:

@@ -23,15 +23,16 @@ from scaffold_cpu.scaffolding import (
 )
 
 from . import options
-from .terminal import one_line
+from .terminal import checked_input, one_line
 
+# On Windows, importing tqdm has turned these codes on.
 _DIM, _PLAIN = "\x1b[2m", "\x1b[0m"
 _PROMPT, _MORE = "> ", ". "
 _HELP = f"""\
 /strategy NAME [SAMPLES]  answer with a method: {", ".join(STRATEGY_NAMES)}
 /strategy off             answer with one sample, as it is written
 /clear                    forget the conversation
-/exit                     leave, as Ctrl-D does
+/exit                     leave, as the end of input does
 Ctrl-C stops a reply. End a line with \\ to go on in the next."""
 # A path, such as /usr/bin, is a message.
 _COMMAND = re.compile(r"/[a-z?]+(\s|$)")
@@ -75,7 +76,7 @@ class Console:
             while lines[-1].endswith("\\"):
                 lines[-1] = lines[-1][:-1]
                 lines.append(self._read_line(_MORE))
-        return "\n".join(lines)
+        return checked_input("\n".join(lines))
 
     def write(self, text: str, *, aside: bool = False) -> None:
         """An aside, such as thinking, is dimmed, and never shares a line with a reply."""

@@ -22,12 +22,12 @@ from scaffold_cpu.evaluation import (
     table_writer,
     write_table,
 )
-from scaffold_cpu.records import FileError, printable
+from scaffold_cpu.records import FileError, check_output, printable
 from scaffold_cpu.scaffolding import SAMPLES_HELP
 
 from . import options
 from .figures import check_plot_path, draw_comparison, format_comparison
-from .terminal import check_output, one_line
+from .terminal import one_line
 
 # What `--compare` can be used with when there is nothing to run.
 _COMPARISON_OPTIONS = ("compare", "plot", "table", "json")

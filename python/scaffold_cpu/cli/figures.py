@@ -1,6 +1,5 @@
 """A comparison of runs, as text and as a chart of accuracy against tokens."""
 
-import io
 from collections.abc import Iterator, Mapping, Sequence
 from importlib.util import find_spec
 from itertools import cycle
@@ -8,9 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from scaffold_cpu.evaluation import CONFIDENCE, Comparison, CurvePoint, Pair, Summary
-from scaffold_cpu.records import FileError, opening
-
-from .terminal import check_output
+from scaffold_cpu.records import FileError, check_output, replacing
 
 _INTERVAL = f"{CONFIDENCE:.0%} interval"
 _COUNTS = ("total_samples", "truncated_samples", "unsupported_samples")
@@ -170,10 +167,8 @@ def draw_comparison(comparison: Comparison, path: Path) -> None:
             axes.set_ylim(-0.02, 1.02)
         axes.yaxis.set_major_formatter(PercentFormatter(xmax=1, decimals=0))
         axes.grid(alpha=0.3)
-        image = io.BytesIO()
-        figure.savefig(image, dpi=150, format=path.suffix[1:].lower())
-    with opening(path):
-        path.write_bytes(image.getvalue())
+        with replacing(path) as draft:
+            figure.savefig(draft, dpi=150, format=path.suffix[1:].lower())
 
 
 def _costs(curves: Sequence[Sequence[CurvePoint]]) -> tuple[str, list[list[float]]]:

@@ -5,9 +5,9 @@ import json
 from pathlib import Path
 
 from scaffold_cpu.evaluation import Fit, fit
+from scaffold_cpu.records import check_output
 
 from . import options
-from .terminal import check_output
 
 _VERDICTS = {
     "helps": "The probe helps.",

@@ -1,16 +1,20 @@
-"""What the commands print: text that is safe for a terminal, and one line for a mistake."""
+"""The commands' streams: their encoding, text that is safe to print, and one line for a mistake."""
 
 import argparse
+import errno
+import io
 import os
+import re
+import stat
 import sys
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
 from scaffold_cpu import EngineError, ModelLoadError
-from scaffold_cpu.records import FileError, opening, printable
+from scaffold_cpu.records import printable
 from scaffold_cpu.scaffolding import TaskError
 
 # Anything else is a bug, ours or in a user's controller, and keeps its traceback.
@@ -26,24 +30,33 @@ def one_line(text: str) -> str:
     return printable(" ".join(text.split()))
 
 
-def check_output(path: Path, what: str, in_use: Mapping[Path, str]) -> None:
-    """Refuse now what would fail, or destroy one of the files `in_use`, after all the work."""
-    for other, role in in_use.items():
-        if _same_file(path, other):
-            raise FileError(path, f"{what} would overwrite {role}")
-    with opening(path):
-        if not path.parent.is_dir():
-            raise FileError(path, "its folder does not exist")
-        existed = path.exists()
-        path.open("ab").close()
-        if not existed:
-            path.resolve().unlink()
+def use_utf8_on_pipes() -> None:
+    """Python would use the system's code page, and only on Windows read CRLF as a line's end."""
+    if os.environ.get("PYTHONIOENCODING"):
+        return
+    settings: dict[Any, dict[str, Any]] = {
+        sys.stdin: {"encoding": "utf-8-sig", "errors": "surrogateescape", "newline": None},
+        sys.stdout: {"encoding": "utf-8", "errors": "surrogateescape"},
+        sys.stderr: {"encoding": "utf-8", "errors": "backslashreplace"},
+    }
+    for stream, own in settings.items():
+        # A stream that a calling program has replaced, or has begun to read, stays as it is.
+        with suppress(AttributeError, io.UnsupportedOperation):
+            if not stream.isatty():
+                stream.reconfigure(**own)
 
 
-def _same_file(a: Path, b: Path) -> bool:
-    with suppress(OSError):
-        return a.samefile(b)
-    return os.path.realpath(a) == os.path.realpath(b)
+def checked_input(text: str) -> str:
+    """Bad bytes are let through the stream, so that they cost a chat one line and not the rest."""
+    if re.search("[\udc80-\udcff]", text):
+        raise ValueError("stdin is not UTF-8: convert it, or name its encoding in PYTHONIOENCODING")
+    return text
+
+
+def _is_closed_pipe(error: Exception) -> bool:
+    if isinstance(error, OSError) and (error.errno, error.filename) == (errno.EINVAL, None):
+        return stat.S_ISFIFO(os.fstat(1).st_mode)  # That is all that Windows says of it.
+    return isinstance(error, BrokenPipeError)
 
 
 def _format_warning(message: Warning | str, category: Any, filename: str, *rest: Any) -> str:
@@ -67,11 +80,11 @@ def run_reporting_mistakes(command: Callable[[], int | None]) -> int:
     except KeyboardInterrupt:
         print("scaffold-cpu: interrupted", file=sys.stderr)
         return _INTERRUPTED
-    except BrokenPipeError:
-        # Python flushes stdout once more as it exits, which would fail in the same way.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return _PIPE_CLOSED
     except _MISTAKES as error:
+        if _is_closed_pipe(error):
+            # Python flushes stdout once more as it exits, which would fail in the same way.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return _PIPE_CLOSED
         if os.environ.get(_TRACEBACK_VARIABLE):
             raise
         print(f"scaffold-cpu: error: {one_line(str(error) or repr(error))}", file=sys.stderr)

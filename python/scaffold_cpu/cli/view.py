@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from scaffold_cpu.evaluation import Run, compare, read_runs, with_common_fingerprints
-from scaffold_cpu.records import FileError
+from scaffold_cpu.records import FileError, without_folder
 from scaffold_cpu.view import check_page_path, page_html, write_page
 
 from . import options
@@ -59,7 +59,7 @@ def _without_folders(value: Any) -> Any:
         return {key: _without_folders(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return list(map(_without_folders, value))
-    return Path(value).name if isinstance(value, str) and Path(value).is_absolute() else value
+    return without_folder(value) if isinstance(value, str) else value
 
 
 def _figures(runs: Mapping[str, Run]) -> dict[str, Any]:

@@ -9,4 +9,5 @@ from .options import EngineOptions as EngineOptions
 from .options import ModelName as ModelName
 from .protocol import Engine as Engine
 from .protocol import final_step as final_step
+from .protocol import wait_in_slices as wait_in_slices
 from .store.database import default_store_path as default_store_path

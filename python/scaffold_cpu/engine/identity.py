@@ -21,7 +21,6 @@ from .protocol import Engine
 
 Identity = dict[str, Any]
 
-CACHE_VARIABLE = "SCAFFOLD_CPU_CACHE"
 # Raise it with any change of arithmetic or sampling. The tests tie it to their golden bits.
 ARITHMETIC_VERSION = 2
 # Small enough to stay in a core's own cache.
@@ -82,7 +81,7 @@ def engine_identity(
         tokenizer = digest([_tokenizer_file(files)], files.vocabulary)
     except OSError as error:
         raise ModelLoadError(f"{error.filename}: {error.strerror}") from error
-    machine = {"arithmetic": ARITHMETIC_VERSION, "isa": _native.machine_info()[0]}
+    machine = {"arithmetic": ARITHMETIC_VERSION, "isa": arithmetic_isa()}
     return {"weights": weights, "tokenizer": tokenizer} | machine | options.that_change_bits()
 
 
@@ -101,11 +100,9 @@ def brief_identity(options: EngineOptions, *, by_sha256: bool = False) -> dict[s
     return {name: str(identity[name])[:16] for name in names if name in identity}
 
 
-def cache_folder() -> Path:
-    """Where the package keeps what it could compute again. It need not exist."""
-    if chosen := os.environ.get(CACHE_VARIABLE):
-        return Path(os.path.expanduser(chosen))
-    return Path(os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or "~/.cache"), "scaffold_cpu")
+def arithmetic_isa() -> str:
+    """The instruction set whose bits this machine gives. i8mm only makes the same sums sooner."""
+    return _native.machine_info()[0].removesuffix("-i8mm")
 
 
 def _stamps(files: ModelFiles) -> list[str] | None:

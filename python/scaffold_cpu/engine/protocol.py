@@ -1,12 +1,17 @@
 """What every engine offers. Whatever adds to an engine wraps it in another."""
 
+import math
 import threading
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Protocol
 
 from scaffold_cpu._native import EngineError, Request, RequestError
 from scaffold_cpu.records import EngineStats, GenerationStep, ModelInfo
+
+_SLICE_SECONDS = 0.25
 
 
 class Engine(Protocol):
@@ -48,16 +53,24 @@ class Outbox:
             self._changed.notify_all()
 
     def take(self, timeout: float | None) -> list[GenerationStep]:
-        if timeout is not None:
-            if not timeout >= 0:
-                raise RequestError(f"timeout cannot be {timeout}")
-            timeout = min(timeout, threading.TIMEOUT_MAX)
+        if timeout is not None and not timeout >= 0:
+            raise RequestError(f"timeout cannot be {timeout}")
+        wait = partial(self._changed.wait_for, lambda: self._steps or self._cause is not None)
         with self._changed:
-            self._changed.wait_for(lambda: self._steps or self._cause is not None, timeout)
+            wait_in_slices(wait, timeout)
             if not self._steps and self._cause is not None:
                 raise EngineError(self._cause)
             steps, self._steps = self._steps, []
             return steps
+
+
+def wait_in_slices(wait: Callable[[float], object], timeout: float | None = None) -> bool:
+    """Until `wait(seconds)` gives something true. On Windows, Ctrl-C cannot end one long wait."""
+    deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+    while not wait(max(0.0, min(deadline - time.monotonic(), _SLICE_SECONDS))):
+        if not time.monotonic() < deadline:
+            return False
+    return True
 
 
 def final_step(request_id: int, index: int, error: Exception | None = None) -> GenerationStep:

@@ -6,9 +6,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from itertools import combinations
 from os import PathLike
-from pathlib import PurePath
 from statistics import fmean, mode
 from typing import Any
+
+from scaffold_cpu.records import without_folder
 
 from .figures import CurvePoint, Summary, curve_of, summarise
 from .records import Run, differences
@@ -136,8 +137,8 @@ def _kinds(settings: list[dict[str, Any]], keys: list[str]) -> int:
 
 
 def _brief(value: Any) -> str:
-    text = str(value).replace("\n", "\\n")
-    text = PurePath(text).name if PurePath(text).is_absolute() else text.partition("://")[2] or text
+    text = without_folder(str(value)).replace("\n", "\\n")
+    text = text.partition("://")[2] or text
     return text if len(text) <= 32 else f"{text[:14]}...{text[-15:]}"
 
 

@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import fields, is_dataclass, replace
@@ -14,7 +13,7 @@ from typing import Any, NamedTuple, get_args, get_origin
 
 from filelock import FileLock, Timeout
 
-from scaffold_cpu.records import FileError, opening
+from scaffold_cpu.records import FileError, opening, replacing
 from scaffold_cpu.text import split_thinking
 
 from .records import Result, Run
@@ -175,10 +174,10 @@ class ResultsFile:
             path.open("ab").close()
             if not path.is_file():
                 raise FileError(path, "results must go to a regular file")
-            self._real_path = path.resolve()
+            real = path.resolve()
             # The system drops the lock when its holder dies. Deleting it could let two runs in.
             try:
-                stack.enter_context(FileLock(self._beside("lock"), blocking=False))
+                stack.enter_context(FileLock(real.with_name(f".{real.name}.lock"), blocking=False))
             except Timeout as error:
                 raise FileError(path, "another evaluation is writing to it") from error
             self.stored = self._read()
@@ -227,22 +226,9 @@ class ResultsFile:
             os.fsync(file.fileno())
 
     def _rewrite(self, header: bytes, lines: dict[int, bytes]) -> None:
-        """Through a copy, so that a kill or a full disk leaves the old file whole."""
-        draft = self._beside("new")
-        try:
-            with self.path.open("rb") as old, draft.open("wb") as new:
-                shutil.copymode(self.path, draft)
-                old.readline()
-                new.write(header)
-                for line in old:
-                    is_result = lines and line.strip()
-                    new.write(lines.get(json.loads(line)["index"], line) if is_result else line)
-                new.flush()
-                os.fsync(new.fileno())
-            os.replace(draft, self._real_path)
-        finally:
-            with suppress(FileNotFoundError):
-                draft.unlink()
-
-    def _beside(self, suffix: str) -> Path:
-        return self._real_path.with_name(f".{self._real_path.name}.{suffix}")
+        with replacing(self.path) as draft, self.path.open("rb") as old, draft.open("wb") as new:
+            old.readline()
+            new.write(header)
+            for line in old:
+                is_result = lines and line.strip()
+                new.write(lines.get(json.loads(line)["index"], line) if is_result else line)

@@ -1,15 +1,16 @@
 """Runs an experiment's problems side by side, and grades each from its trace as it finishes."""
 
 import time
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from collections import deque
+from collections.abc import Callable, Collection, Generator, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cache, partial
-from queue import Empty, SimpleQueue
+from threading import Semaphore
 from typing import Any
 
-from scaffold_cpu.llm import WAIT_SLICE_SECONDS
+from scaffold_cpu.engine import wait_in_slices
 from scaffold_cpu.records import plain
 from scaffold_cpu.scaffolding import (
     ModelWorker,
@@ -113,17 +114,20 @@ def _prompt_tokens(prompt: str | list[int], tokenizer: Any, trace: Mapping[str, 
     return total_in(first, "prefill_tokens") + total_in(first, "cached_tokens")
 
 
-def _as_they_finish(futures: Iterable["Future[Result]"]) -> Iterator["Future[Result]"]:
+def _as_they_finish(futures: Collection["Future[Result]"]) -> Iterator["Future[Result]"]:
     """`as_completed`, in a way that Ctrl-C can interrupt on every platform."""
-    finished: SimpleQueue[Future[Result]] = SimpleQueue()
-    left = 0
+    finished: deque[Future[Result]] = deque()
+    has_one = Semaphore(0)
+
+    def note(future: "Future[Result]") -> None:
+        finished.append(future)
+        has_one.release()
+
     for future in futures:
-        future.add_done_callback(finished.put)
-        left += 1
-    while left:
-        with suppress(Empty):
-            yield finished.get(timeout=WAIT_SLICE_SECONDS)
-            left -= 1
+        future.add_done_callback(note)
+    for _ in futures:
+        wait_in_slices(lambda seconds: has_one.acquire(timeout=seconds))
+        yield finished.popleft()
 
 
 def _as_trial(result: Result, count: int) -> Trial:

@@ -11,7 +11,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from scaffold_cpu.records import FileError, opening
+from scaffold_cpu.records import FileError, check_output, replacing
 from scaffold_cpu.text import Split
 
 from .comparison import Comparison, by_setting
@@ -53,8 +53,8 @@ def write_table(comparison: Comparison, path: str | PathLike[str]) -> None:
             own = {"strategy": row.strategy, **row.settings}
             sizes = {"samples": point.samples, "seeds": len(row.seeds), "problems": row.problems}
             rows.append(own | sizes | figures)
-    with opening(path):
-        write(rows, path)
+    with replacing(path) as draft:
+        write(rows, draft)
 
 
 def export(
@@ -63,16 +63,15 @@ def export(
     """Write a row for each sample, as `.jsonl`, `.csv` or `.parquet`. Gives their number."""
     path = Path(output)
     write = _writer(path, "an export", {".jsonl": _jsonl, ".csv": _csv, ".parquet": _parquet})
-    if path.is_file() and path.stat().st_size and not _is_export(path):
-        raise FileError(path, "it exists and is not an export, so it will not be overwritten")
+    check_output(path, "an export", is_such=_is_export)
     settings = by_setting(read_runs(results).values())
     rows = [
         row for name, (_, runs) in settings.items() for run in runs for row in _samples(name, run)
     ]
     if not rows:
         raise ValueError("there are no samples to export")
-    with opening(path):
-        write(rows, path)
+    with replacing(path) as draft:
+        write(rows, draft)
     return len(rows)
 
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 from enum import Flag, auto
-from pathlib import Path, PurePosixPath
+from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import NamedTuple
 from urllib.parse import unquote
 
@@ -53,7 +53,7 @@ def hub_name(model: object, revision: str | None) -> HubName | None:
             raise RequestError(f"revision is {revision!r}, but {model} names {own!r}")
         return HubName(address["repo"], unquote(address["file"] or "") or address["tag"], own)
     name = _ID.fullmatch(model)
-    if name is None or name["repo"].endswith(_FILE_SUFFIXES):
+    if name is None or name["repo"].endswith(_FILE_SUFFIXES) or PureWindowsPath(model).drive:
         return None
     return HubName(name["repo"], name["tag"], revision)
 

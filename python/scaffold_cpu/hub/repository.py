@@ -11,6 +11,7 @@ from pathlib import Path
 from types import ModuleType
 
 from scaffold_cpu._native import ModelLoadError
+from scaffold_cpu.records import replacing
 
 from .files import (
     CONFIG,
@@ -156,9 +157,8 @@ class Repository:
     def _record(self, name: str, text: str) -> None:
         file = self._cache / name
         file.parent.mkdir(parents=True, exist_ok=True)
-        draft = file.with_name(f".{file.name}.{os.urandom(8).hex()}")
-        draft.write_text(text)
-        draft.replace(file)
+        with replacing(file) as draft:
+            draft.write_bytes(text.encode())
 
     def _unaccounted_for(self, snapshot: Path) -> list[str]:
         """Optional files that are neither cached nor known to be absent."""

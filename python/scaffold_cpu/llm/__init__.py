@@ -5,4 +5,3 @@ from .llm import Prompt as Prompt
 from .llm import is_batch as is_batch
 from .result import GenerationResult as GenerationResult
 from .result import extend_output as extend_output
-from .router import WAIT_SLICE_SECONDS as WAIT_SLICE_SECONDS

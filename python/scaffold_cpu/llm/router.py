@@ -2,7 +2,6 @@
 
 import asyncio
 import threading
-import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -13,12 +12,10 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from scaffold_cpu._native import EngineError, Request, RequestError, refuse_forked_child
-from scaffold_cpu.engine import Engine, LoadedModel, final_step, make_request
+from scaffold_cpu.engine import Engine, LoadedModel, final_step, make_request, wait_in_slices
 from scaffold_cpu.records import GenerationStep, SamplingParams, error_of
 from scaffold_cpu.text import encode_prompt
 
-# Not every platform lets Ctrl-C interrupt a wait on a lock, so long waits are cut into slices.
-WAIT_SLICE_SECONDS = 0.25
 # A reader with a backlog never has to wait, and would keep its event loop from everything else.
 _WAITS_IN_ONE_TURN = 16
 _JOIN_SECONDS = 5.0
@@ -144,16 +141,9 @@ class Mailbox:
 
     def wait(self, count: float, timeout: float) -> bool:
         """Block until `count` steps are queued or no more will come. False on timeout."""
-        deadline = time.monotonic() + timeout
         ready = threading.Event()
         with self._waking(ready.set, count):
-            while not self._has(count):
-                remaining = deadline - time.monotonic()
-                if remaining <= 0:
-                    return False
-                if ready.wait(min(remaining, WAIT_SLICE_SECONDS)):
-                    break
-        return True
+            return self._has(count) or wait_in_slices(ready.wait, timeout)
 
     async def wait_async(self, count: float) -> None:
         if self._has(count):

@@ -1,11 +1,14 @@
 """Plain data: what a request asks for, and what comes back."""
 
-from .checks import FileError as FileError
 from .checks import error_of as error_of
-from .checks import opening as opening
 from .checks import require_above_zero as require_above_zero
 from .checks import require_positive as require_positive
 from .checks import require_share as require_share
+from .files import FileError as FileError
+from .files import check_output as check_output
+from .files import opening as opening
+from .files import replacing as replacing
+from .files import without_folder as without_folder
 from .guided_decoding import GuidedDecodingParams as GuidedDecodingParams
 from .guided_decoding import json_schema as json_schema
 from .guided_decoding import plain_form as plain_form

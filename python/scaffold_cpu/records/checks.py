@@ -1,10 +1,7 @@
 """Refusals that the engine does not raise itself."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 from numbers import Real
-from pathlib import Path
 from typing import Any
 
 from scaffold_cpu._native import EngineError, RequestError
@@ -12,25 +9,6 @@ from scaffold_cpu._native import EngineError, RequestError
 
 class LateRefusal(RequestError, EngineError):
     """A request failed by its own fault after it was accepted, as an impossible grammar does."""
-
-
-class FileError(ValueError):
-    """A file cannot be used. The message names it, and the line or the item of a JSON array."""
-
-    def __init__(
-        self, path: Path | str, cause: str, line: int = 0, item: int | None = None
-    ) -> None:
-        place = f", item {item}" if item else f", line {line}" if line else ""
-        super().__init__(f"{path}{place}: {cause}")
-
-
-@contextmanager
-def opening(path: Path) -> Iterator[None]:
-    """Report the system's refusal as a `FileError`."""
-    try:
-        yield
-    except OSError as error:
-        raise FileError(path, error.strerror or str(error)) from error
 
 
 def error_of(message: str, kind: str | None, code: str | None) -> Exception:

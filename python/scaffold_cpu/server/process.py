@@ -16,6 +16,7 @@ from typing import Any, cast
 import h11
 import uvicorn
 from uvicorn.protocols.http.h11_impl import H11Protocol
+from uvicorn.server import HANDLED_SIGNALS
 
 from scaffold_cpu.scaffolding import Setup
 
@@ -70,7 +71,7 @@ def run_server(settings: ServerSettings, setup: Setup, host: str, port: int) -> 
 
 
 def _serve(listener: socket.socket, app: Any, settings: ServerSettings) -> None:
-    """Serve until SIGTERM or Ctrl-C, and then until the requests in flight have ended."""
+    """Serve until SIGTERM, Ctrl-C or Ctrl-Break, and then until the requests in flight end."""
     server = uvicorn.Server(
         uvicorn.Config(
             app,
@@ -86,7 +87,8 @@ def _serve(listener: socket.socket, app: Any, settings: ServerSettings) -> None:
     )
     # After a drain, uvicorn raises the signal again for this handler. The default one would
     # kill the process, and report a failure.
-    signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
+    for number in set(HANDLED_SIGNALS) - {signal.SIGINT}:
+        signal.signal(number, lambda *_: setattr(server, "should_exit", True))
     _watch_clients(listener, settings.client_timeout)
     listener.listen()
     _announce(listener, settings)
@@ -99,6 +101,7 @@ def _watch_clients(listener: socket.socket, seconds: int) -> None:
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     interval = min(max(1, seconds // (_PROBES + 1)), _LONGEST_PROBE_SECONDS)
     options = {"TCP_KEEPIDLE": interval, "TCP_KEEPINTVL": interval, "TCP_KEEPCNT": _PROBES}
+    options["TCP_KEEPALIVE"] = interval  # macOS's name for the first.
     # The kernel would take megabytes for a client that reads nothing, and so hide that from us.
     options["TCP_NOTSENT_LOWAT"] = _UNSENT_BYTES
     for name, value in options.items():

@@ -5,6 +5,7 @@ from .chat.parser import ReplyParser as ReplyParser
 from .chat.prepare import PreparedChat as PreparedChat
 from .chat.prepare import prepare_chat as prepare_chat
 from .chat.prepare import render_chat as render_chat
+from .template import strftime_now as strftime_now
 from .thinking import EFFORTS as EFFORTS
 from .thinking import THINK as THINK
 from .thinking import Split as Split

@@ -1,6 +1,7 @@
 """Renders chat templates in jinja2's sandbox, in the dialect that transformers defines."""
 
 import json
+import re
 from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from functools import lru_cache
@@ -123,6 +124,17 @@ def _to_json(value: object, ensure_ascii: bool = False, indent: Any = None, **op
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
 
 
+def strftime_now(layout: str, date: str | None = None) -> str:
+    """What templates call for today's date, or for another that stands in for it."""
+    now = datetime.now() if date is None else datetime.fromisoformat(date)
+
+    def unpadded(code: re.Match[str]) -> str:
+        return now.strftime(f"%{code[1]}").lstrip("0 ") or "0" if code[1] else code[0]
+
+    # Windows refuses codes such as %-d.
+    return now.strftime(re.sub(r"%%|%-(\w)", unpadded, layout))
+
+
 def _raise_exception(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
@@ -134,5 +146,5 @@ def _compile(source: str) -> jinja2.Template:
     )
     environment.filters["tojson"] = _to_json
     environment.globals["raise_exception"] = _raise_exception
-    environment.globals["strftime_now"] = lambda format: datetime.now().strftime(format)
+    environment.globals["strftime_now"] = strftime_now
     return environment.from_string(source)

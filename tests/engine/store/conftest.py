@@ -3,4 +3,4 @@ import pytest
 
 @pytest.fixture
 def store(tmp_path):
-    return tmp_path / "new folder?" / "samples.sqlite"
+    return tmp_path / "new földer #1 at 100%25" / "samples.sqlite"

@@ -2,26 +2,27 @@
 
 import os
 import random
-import signal
 import sqlite3
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
 from engine.store.stores import SEEDED, count_rows, run, sql
 from scaffold_cpu import LLM, GenerationStep, RequestError
 from scaffold_cpu.engine import default_store_path
-from scaffold_cpu.engine.identity import CACHE_VARIABLE
 from scaffold_cpu.engine.store import database
-from scaffold_cpu.engine.store.database import LIMIT_VARIABLE, Database
+from scaffold_cpu.engine.store.database import CACHE_VARIABLE, LIMIT_VARIABLE, Database
 from scaffold_cpu.engine.store.record import PromptReport, SampleRecord
+from support.processes import KILLED, not_on_windows
 from support.waiting import run_python
 
 REQUESTS = [([5, 6, 7], replace(SEEDED, seed=seed)) for seed in range(4)]
 CHILD = """
-import os, resource, signal, sys
+import os, signal, sys
 from scaffold_cpu import LLM, SamplingParams
 llm = LLM(sys.argv[1], sample_store=sys.argv[2], num_threads=1)
 def generate(seed):
@@ -148,8 +149,10 @@ def test_a_locked_store_is_still_read_and_is_written_once_it_is_free(
     assert count_rows(store) == 3
 
 
+@not_on_windows("limit on the size of a file")
 def test_a_full_disk(tiny_dir, tiny_llm, store):
     source = """
+import resource
 resource.setrlimit(resource.RLIMIT_FSIZE, (40_000, 40_000))
 print([generate(seed) for seed in range(20)][-1])
 """
@@ -165,18 +168,19 @@ def test_processes_share_a_new_file_and_a_kill_loses_no_finished_sample(tiny_dir
     source = """
 for seed in [*range(int(sys.argv[3]), 60, 3), *range(60, 70)]:
     generate(seed)
-os.kill(os.getpid(), signal.SIGKILL)
+os.kill(os.getpid(), getattr(signal, "SIGKILL", 1))
 """
     with ThreadPoolExecutor(3) as pool:
         children = list(
             pool.map(lambda n: run_python(CHILD + source, tiny_dir, store, n), range(3))
         )
 
-    assert [(child.returncode, child.stderr) for child in children] == [(-signal.SIGKILL, "")] * 3
+    assert [(child.returncode, child.stderr) for child in children] == [(KILLED, "")] * 3
     requests = [([5, 6, 7], replace(SEEDED, seed=seed)) for seed in range(70)]
     assert run(tiny_dir, store, *requests) == (run(tiny_dir, None, *requests)[0], (0, 70 * 12))
 
 
+@not_on_windows("limit on the size of a file")
 def test_a_store_on_a_disk_that_is_full_already_is_read(tiny_dir, store):
     run(tiny_dir, store, *REQUESTS)
     full = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))\n"
@@ -228,6 +232,7 @@ def test_neither_logits_nor_a_lower_limit_push_samples_out(store, monkeypatch, c
     assert len(replay_or_write(store, range(200))) == 200
 
 
+@not_on_windows("modes of files; the cache folder is the user's own")
 def test_only_its_owner_can_read_the_store(tmp_path, monkeypatch):
     monkeypatch.setenv(CACHE_VARIABLE, str(tmp_path / "cache"))
     with closing(Database(store := default_store_path())) as file:
@@ -262,5 +267,13 @@ def test_bad_settings_are_refused_before_the_model_is_looked_for(store, monkeypa
 def test_the_default_store_is_in_the_users_cache_folder(tmp_path, monkeypatch):
     assert str(default_store_path().parent) == os.environ[CACHE_VARIABLE]
     monkeypatch.delenv(CACHE_VARIABLE)
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    assert default_store_path() == tmp_path / "scaffold_cpu" / "samples.sqlite"
+    monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
+    folder = {
+        "linux": ".cache/scaffold_cpu",
+        "darwin": "Library/Caches/scaffold_cpu",
+        "win32": "AppData/Local/scaffold_cpu/Cache",
+    }[sys.platform]
+    assert default_store_path() == Path.home() / folder / "samples.sqlite"
+    if sys.platform == "linux":
+        monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+        assert default_store_path() == tmp_path / "scaffold_cpu" / "samples.sqlite"

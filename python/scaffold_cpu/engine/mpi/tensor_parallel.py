@@ -15,7 +15,7 @@ from scaffold_cpu import _native
 from scaffold_cpu._native import EngineError, ModelLoadError, RequestError
 from scaffold_cpu.records import require_positive
 
-from ..identity import LoadedModel, load_model
+from ..identity import LoadedModel, arithmetic_isa, load_model
 from ..options import EngineOptions, ModelFiles
 from ..peers import share_of_cores
 from ..protocol import Engine
@@ -53,7 +53,7 @@ def start_ranks(options: EngineOptions) -> LoadedModel:
     world = join_world()
     options = _agree_on_options(world, options)
     # Each rank rounds its share of a sum in the way of its own CPU.
-    isas = {"isa": "+".join(world.gather_objects(_native.machine_info()[0], promptly=True))}
+    isas = {"isa": "+".join(world.gather_objects(arithmetic_isa(), promptly=True))}
     if world.rank != 0:
         _follow(world, options)
     files = _locate_everywhere(world, options)
@@ -85,7 +85,8 @@ def _require_world_of(size: int) -> None:
             from .world import world_size
         except (ImportError, RuntimeError) as error:  # The second, if mpi4py finds no library.
             raise ImportError(
-                f'tensor_parallel_size needs the mpi extra: pip install ".[mpi]" ({error})'
+                'tensor_parallel_size needs the mpi extra: pip install ".[mpi]". On Windows that '
+                f"brings no MPI library, so install Microsoft's or Intel's too ({error})"
             ) from error
         actual = world_size()
     if actual != size:

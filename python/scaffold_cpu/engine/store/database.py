@@ -9,14 +9,17 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from urllib.parse import quote
+
+from platformdirs import user_cache_dir
 
 from scaffold_cpu._native import RequestError
 
-from ..identity import cache_folder
 from .record import SampleRecord
 
 _log = logging.getLogger("scaffold_cpu")
 
+CACHE_VARIABLE = "SCAFFOLD_CPU_CACHE"
 LIMIT_VARIABLE = "SCAFFOLD_CPU_STORE_BYTES"
 FORMAT_VERSION = 1
 _APPLICATION_ID = int.from_bytes(b"scpu", "big")
@@ -183,7 +186,7 @@ class Database:
         # SQLite would take a file of one byte for an empty one.
         elif not path.is_file() or 0 < path.stat().st_size < _SMALLEST_DATABASE_BYTES:
             raise _Unusable("it is not a sample store, so it is left alone")
-        elif not (os.access(path, os.W_OK) and os.access(path.parent, os.W_OK)):
+        elif not os.access(path, os.W_OK):
             self.warn("it is read-only")
             return self._open_to_read()
         elif path == default_store_path().absolute():
@@ -192,7 +195,8 @@ class Database:
         try:
             return self._open("mode=rwc")
         except sqlite3.OperationalError as error:
-            if "disk" not in str(error):
+            # The disk may be full, or the folder may refuse the log. A lock is worth another try.
+            if "locked" in str(error):
                 raise
             self.warn(error)
             return self._open_to_read()
@@ -205,7 +209,8 @@ class Database:
     def _open(self, mode: str) -> sqlite3.Connection:
         timeout = self._waits_for_locks * _BUSY_SECONDS
         connection = sqlite3.connect(
-            f"{self._path.as_uri()}?{mode}",
+            # In `as_uri`, a network share would become a host, which SQLite refuses.
+            f"file:{quote(bytes(self._path), safe='')}?{mode}",
             timeout=timeout,
             isolation_level=None,
             check_same_thread=False,
@@ -224,7 +229,8 @@ class Database:
 
 def default_store_path() -> Path:
     """The store that `eval` uses unless it is told otherwise."""
-    return cache_folder() / "samples.sqlite"
+    folder = os.environ.get(CACHE_VARIABLE) or user_cache_dir("scaffold_cpu", appauthor=False)
+    return Path(os.path.expanduser(folder), "samples.sqlite")
 
 
 def _bytes_in_use(connection: sqlite3.Connection) -> int:

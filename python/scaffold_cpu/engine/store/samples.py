@@ -240,8 +240,10 @@ class SampleTable:
 
     def _emit(self, cursor: Cursor, step: GenerationStep) -> None:
         replay, sample = cursor.replay, cursor.sample
-        # Copies, since each caller may write to its own scores and logits.
-        own: dict[str, Any] = {"top_logprobs": copy.copy(step.top_logprobs)}
+        # Copies, since each caller may write to its own scores, logits and states.
+        own: dict[str, Any] = {
+            name: copy.copy(getattr(step, name)) for name in ("top_logprobs", "hidden_state")
+        }
         if not replay.begun and sample.record.report and step.finish_reason != "cancelled":
             cached, scores, logits, states = sample.record.report
             scores = scores and list(map(dict, scores))

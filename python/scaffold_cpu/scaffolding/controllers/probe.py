@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
-from scaffold_cpu.records import FileError, States, opening
+from scaffold_cpu.records import FileError, States, opening, replacing
 
 from ..runtime.controller import Steps
 from ..tasks.prompts import prompt_token_ids
@@ -53,10 +53,10 @@ class Probe:
             cause = "not a probe of scaffold-cpu fit, nor a GGUF file or a model's folder"
             raise FileError(Path(path), cause) from error
 
-    def save(self, path: Path) -> None:
+    def save(self, path: str | os.PathLike[str]) -> None:
         about = {name: value for name, value in vars(self).items() if name != "weights"}
-        with opening(path):
-            path.write_bytes(save({"weights": self.weights}, {_FORMAT: json.dumps(about)}))
+        with replacing(Path(path)) as draft:
+            draft.write_bytes(save({"weights": self.weights}, {_FORMAT: json.dumps(about)}))
 
 
 class ProbeController(NativeRewardController):

@@ -3,8 +3,7 @@
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from datetime import datetime
-from functools import cached_property
+from functools import cached_property, partial
 from types import MappingProxyType
 from typing import Any, Literal
 
@@ -12,7 +11,7 @@ from scaffold_cpu import LLM, ModelLoadError, RequestError, SamplingParams, Toke
 from scaffold_cpu.engine import EngineOptions, ModelName, brief_identity
 from scaffold_cpu.hub import absolute_name, advised_sampling, generation_config
 from scaffold_cpu.records import check_ranges
-from scaffold_cpu.text import may_think, thinking_variables
+from scaffold_cpu.text import may_think, strftime_now, thinking_variables
 
 from ..runtime.branches import check_seed
 from ..runtime.controller import Controller
@@ -217,18 +216,17 @@ class Setup:
         def refusal(lacking: str) -> ValueError:
             return ValueError(f"the strategy {strategy.name} needs {lacking}")
 
-        if "logprobs" in strategy.needs and self.prompts != "raw" and not server.gives_logprobs:
-            raise refusal("logprobs, which the server does not give")
-        has_tokenizer = "tokenizer" in strategy.needs or self.engine.tokenizer is not None
-        if (has_tokenizer or self.prompts == "raw") and not server.continues_text:
+        if (self._needs_tokenizer or self.prompts == "raw") and not server.continues_text:
             raise refusal(
                 "/v1/completions here, to continue text or token ids; the server lacks it"
             )
+        if "logprobs" in strategy.needs and not server.gives_logprobs(raw=self.prompts == "raw"):
+            raise refusal("logprobs, which the server does not give")
         fields = server.fields_for_token_ids if "token ids" in strategy.needs else {}
         if fields is None:
             raise refusal("token ids, which the server does not give")
         try:
-            return self.engine.load_tokenizer() if has_tokenizer else None, fields
+            return self.engine.load_tokenizer() if self._needs_tokenizer else None, fields
         except ModelLoadError as error:
             raise refusal(f"token ids, and so the model's --tokenizer: {error}") from None
 
@@ -279,9 +277,15 @@ class Setup:
     def _template_options(self, date: str | None) -> dict[str, Any]:
         options = thinking_variables(None if self.think else "none")
         # A server's template reads its own clock.
-        if date is not None and (self.server is None or self.engine.tokenizer):
-            options["strftime_now"] = lambda layout: datetime.fromisoformat(date).strftime(layout)
+        if date is not None and (self.server is None or self._needs_tokenizer):
+            options["strftime_now"] = partial(strftime_now, date=date)
         return options
+
+    @property
+    def _needs_tokenizer(self) -> bool:
+        """Whether a server's prompts are rendered here."""
+        needs = self.strategy.needs if self.strategy else ()
+        return "tokenizer" in needs or self.engine.tokenizer is not None
 
 
 def _token_limits(given: Mapping[str, Any], *, thinks: bool) -> dict[str, int | None]:

@@ -1,15 +1,13 @@
 """An event loop on a thread of its own, and waiting for it from another."""
 
 import asyncio
-import math
 import threading
-import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from typing import Any
 
-from scaffold_cpu.llm import WAIT_SLICE_SECONDS
+from scaffold_cpu.engine import wait_in_slices
 
 # A handler that blocks the loop must not keep the process from exiting.
 _STOP_SECONDS = 2.0
@@ -50,7 +48,4 @@ def call_soon(loop: asyncio.AbstractEventLoop, function: Callable[..., None], *a
 
 
 def wait_for(future: "Future[Any]", timeout: float | None) -> None:
-    """A wait that Ctrl-C can interrupt on every platform."""
-    deadline = math.inf if timeout is None else time.monotonic() + timeout
-    while not future.done() and (left := deadline - time.monotonic()) > 0:
-        wait([future], min(left, WAIT_SLICE_SECONDS))
+    wait_in_slices(lambda seconds: wait([future], seconds).done, timeout)

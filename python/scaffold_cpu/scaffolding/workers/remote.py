@@ -109,8 +109,16 @@ class RemoteServer:
             "limits_thinking": bool(stated),
         }
 
+    def gives_logprobs(self, *, raw: bool) -> bool:
+        return self._scores_text if raw else self._scores_chats
+
     @cached_property
-    def gives_logprobs(self) -> bool:
+    def _scores_text(self) -> bool:
+        choice = self._if_offered(lambda: self._complete("Hi", logprobs=1))
+        return bool(choice and choice.logprobs)
+
+    @cached_property
+    def _scores_chats(self) -> bool:
         choice = self._if_offered(lambda: self._chat(self._client, logprobs=True, top_logprobs=1))
         return bool(choice and choice.logprobs and choice.logprobs.content)
 
