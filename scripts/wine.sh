@@ -11,12 +11,14 @@ use_wine() {
         cp -r "$WINDOWS_PYTHON"/lib/python3.12/site-packages/* "$WINDOWS_PYTHON/Lib/site-packages"
         rm -r "${WINDOWS_PYTHON:?}/lib"
     fi
-    # Wine's symlink() succeeds and makes nothing. Windows refuses it to an ordinary user.
+    # Wine's symlink() succeeds and makes nothing, where Windows refuses an ordinary user. And it
+    # has no CopyFile2, without which Python copies files by itself.
     cat >"$WINDOWS_PYTHON/Lib/site-packages/sitecustomize.py" <<'END'
-import os
+import _winapi, os
 def symlink(*arguments, **options):
     raise OSError(22, "A required privilege is not held by the client", None, 1314)
 os.symlink = symlink
+del _winapi.CopyFile2
 END
 
     local root=Z:$WINDOWS_PYTHON

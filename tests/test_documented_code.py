@@ -32,7 +32,7 @@ NOT_RUN = {
     "make demo": "builds the engine; see test_readme.py",
     "make test": "is this suite",
     "make build ": "builds the engine",
-    "make wheel": "builds the engine, which CI does",
+    "make wheel": "builds the engine",
     "make bench": "takes hours",
     ".venv/bin/python -m benchmarks ": "takes hours",
     "GIT_LFS_SKIP_SMUDGE=1 git clone ": "needs GitHub",

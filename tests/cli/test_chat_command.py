@@ -15,8 +15,6 @@ from support.replying import write_replying_model
 from support.thinking import write_thinking_model
 from support.waiting import HANG_SECONDS, wait_until
 
-pty = pytest.importorskip("pty")
-
 # Only on its controlling terminal does a key send a process a signal.
 IN_TERMINAL = """
 import fcntl, sys, termios
@@ -51,7 +49,7 @@ class Terminal:
 
 @contextmanager
 def chatting(model, *options):
-    ours, theirs = pty.openpty()
+    ours, theirs = pytest.importorskip("pty", reason="needs a pseudo-terminal").openpty()
     with subprocess.Popen(
         [sys.executable, "-c", IN_TERMINAL, "chat", model, "--threads", "1", *options],
         **dict.fromkeys(("stdin", "stdout", "stderr"), theirs),

@@ -176,6 +176,7 @@ def test_a_local_model_needs_neither_torch_nor_the_hub_client(run):
     assert process.stdout == "set()\n"
 
 
+@posix_only
 def test_ctrl_c_is_heard_between_the_layers_of_a_load(model_dir):
     process = run_python(
         """

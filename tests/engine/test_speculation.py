@@ -154,8 +154,8 @@ def test_an_unsuitable_draft_model_is_refused_with_the_cause(tiny_dir, draft, ca
 def test_a_vocabulary_of_the_same_size_with_other_tokens_is_refused(tmp_path):
     draft = shutil.copytree(HERE / "llama", tmp_path / "draft")
     file = draft / "tokenizer.json"
-    text = file.read_text().replace('"!":', '"@@":').replace('"?":', '"!":')
-    file.write_text(text.replace('"@@":', '"?":'))
+    text = file.read_text("utf-8").replace('"!":', '"@@":').replace('"?":', '"!":')
+    file.write_text(text.replace('"@@":', '"?":'), "utf-8")
 
     with pytest.raises(ModelLoadError, match=r'its token \d+ is "\?" and the model\'s "!"'):
         Looper(HERE / "llama", draft_model=draft)

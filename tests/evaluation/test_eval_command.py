@@ -10,7 +10,7 @@ from scaffold_cpu.cli import main
 from scaffold_cpu.evaluation import read_run
 from scaffold_cpu.scaffolding.methods.strategy import STRATEGY_NAMES
 from support.checkpoints import scripted_weights, write_checkpoint
-from support.processes import KILLED, OWN_CONSOLE, press_ctrl_c
+from support.processes import KILLED, OWN_CONSOLE, needs_links, not_on_windows, press_ctrl_c
 from support.replying import write_replying_model
 from support.vocabularies import byte_ids, byte_level
 
@@ -238,6 +238,7 @@ def test_curves_and_verdicts_are_printed_and_drawn(evaluate, sevens, tmp_path, c
     assert ">vote of 8: pass@k<" in chart.read_text() and "PolyCollection" in chart.read_text()
 
 
+@not_on_windows("such names of files")
 def test_a_files_name_stays_text_in_the_plot(evaluate, sevens, tmp_path):
     plain, odd, chart = tmp_path / "a", tmp_path / "\x1b[1m<b>$x$\udcff", tmp_path / "chart.svg"
     evaluate(*sevens, "--output", plain)
@@ -245,11 +246,12 @@ def test_a_files_name_stays_text_in_the_plot(evaluate, sevens, tmp_path):
     assert r"\x1b[1m<b>$x$\udcff" in "".join(ElementTree.parse(chart).getroot().itertext())
 
 
+@needs_links
 def test_a_plot_that_would_fail_or_overwrite_is_refused_first(evaluate, sevens, tmp_path):
     results, link, folder = tmp_path / "run.svg", tmp_path / "link.svg", tmp_path / "folder.svg"
     link.symlink_to(results)
     folder.mkdir()
-    for plot, cause in ((results, "overwrite"), (link, "overwrite"), (folder, "Is a directory")):
+    for plot, cause in ((results, "overwrite"), (link, "overwrite"), (folder, "is a folder")):
         error = evaluate(*sevens, "--output", results, "--plot", plot, status=1)
         assert f"{plot}: " in error and cause in error and not results.exists()
     evaluate(*sevens, "--output", results)

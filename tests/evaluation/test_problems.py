@@ -6,7 +6,7 @@ import json
 import pyarrow.parquet
 import pytest
 from scaffold_cpu.evaluation.problems import read_problems
-from scaffold_cpu.records.checks import FileError
+from scaffold_cpu.records import FileError
 
 PROBLEMS = [("Café, or tea; how many?", "1200"), ('Half of "5"\nis?', "2.5")]
 OBJECTS = [{"question": question, "answer": answer} for question, answer in PROBLEMS]

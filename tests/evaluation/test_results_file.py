@@ -8,7 +8,8 @@ from scaffold_cpu.evaluation import Result, Run, Sample, read_run
 from scaffold_cpu.evaluation.problems import Problem
 from scaffold_cpu.evaluation.results_file import ResultsFile
 from scaffold_cpu.evaluation.resuming import _check_same_run
-from scaffold_cpu.records.checks import FileError
+from scaffold_cpu.records import FileError
+from support.processes import needs_links
 
 SETTINGS = {"strategy": "vote", "seed": 0}
 PROBLEMS = [Problem(f"Q{number}", "1", "1", number) for number in range(2)]
@@ -112,6 +113,7 @@ def test_a_killed_run_does_not_leave_the_file_locked(tmp_path):
     assert list(tmp_path.glob("[!.]*")) == [path]
 
 
+@needs_links
 def test_a_new_header_goes_through_a_link_and_keeps_the_files_mode(path):
     path.chmod(0o600)
     (link := path.with_name("link")).symlink_to(path)

@@ -268,7 +268,8 @@ def test_half_a_file_never_passes_for_a_cached_model(hub, monkeypatch):
 
 def test_a_cache_that_cannot_be_written_is_named(hub, tmp_path):
     (tmp_path / "cache").write_text("a file, where the folder should be")
-    with pytest.raises(ModelLoadError, match=re.escape(str(tmp_path / "cache"))):
+    # The system's message quotes the path, which doubles a backslash.
+    with pytest.raises(ModelLoadError, match=re.escape(repr(str(tmp_path / "cache"))[1:-1])):
         LLM(REPO)
 
 

@@ -14,6 +14,7 @@ from scaffold_cpu import EngineError, GuidedDecodingParams, SamplingParams
 from scaffold_cpu.llm.router import Mailbox
 from support.checkpoints import random_weights
 from support.engines import tapped_llm
+from support.processes import needs_faults
 from support.sampling import ENDLESS, exactly, random_prompt
 from support.waiting import HANG_SECONDS, wait_until, wait_until_idle
 
@@ -161,7 +162,7 @@ def test_nan_logits_fail_only_their_own_request(load, checkpoint, quantization):
 
 @pytest.mark.parametrize(
     ("kill", "cause"),
-    [("inject_panic", "panic"), ("shutdown", "shut down")],
+    [pytest.param("inject_panic", "panic", marks=needs_faults), ("shutdown", "shut down")],
     ids=["panic", "shutdown"],
 )
 def test_a_dead_looper_fails_every_waiter_and_later_calls(load_tapped, long_dir, kill, cause):
@@ -175,7 +176,7 @@ def test_a_dead_looper_fails_every_waiter_and_later_calls(load_tapped, long_dir,
             results[2].advance(10**6),
             asyncio.to_thread(results[3].result, HANG_SECONDS),
         ]
-        asyncio.get_running_loop().call_later(0.02, getattr(llm, kill, engine.inject_panic))
+        asyncio.get_running_loop().call_later(0.02, getattr(llm, kill, None) or engine.inject_panic)
         return await asyncio.gather(*waiters, return_exceptions=True)
 
     for error in asyncio.run(wait_through_the_death()):

@@ -7,7 +7,7 @@ import socket
 import openai
 import pytest
 from scaffold_cpu.cli import main
-from support.processes import ask_to_stop, press_ctrl_c
+from support.processes import ask_to_stop, needs_faults, press_ctrl_c
 from support.sampling import random_prompt
 from support.serving import MODEL, serving
 from support.waiting import HANG_SECONDS, run_python, wait_until
@@ -95,6 +95,7 @@ def test_metrics_count_requests_and_tokens(tiny_server):
     assert [new - old for new, old in zip(counts(), before, strict=True)] == [1, 1, 5]
 
 
+@needs_faults
 def test_a_dead_looper_fails_its_requests_and_the_health_check(tiny_dir):
     with serving(tiny_dir, launcher=("-c", WITH_PANIC_SIGNAL)) as server:
         assert server.call("/health")[0] == 200

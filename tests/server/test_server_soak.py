@@ -12,6 +12,7 @@ from http.client import HTTPConnection
 import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
+from support.processes import not_on_windows
 from support.serving import serving
 from support.waiting import HANG_SECONDS, wait_until
 
@@ -138,6 +139,7 @@ def endings(server):
 
 
 @pytest.mark.timeout(300 + REQUESTS // 5)
+@not_on_windows("reset that a client can see without reading")
 def test_every_request_ends_once_as_it_would_alone_and_nothing_is_left_behind(
     tiny_dir, tiny_llm, tmp_path
 ):

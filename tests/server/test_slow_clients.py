@@ -7,6 +7,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from http.client import IncompleteRead
 from types import SimpleNamespace
 
 import psutil
@@ -14,6 +15,7 @@ import pytest
 from scaffold_cpu import EngineError
 from scaffold_cpu.server.jobs import Threads
 from scaffold_cpu.server.monitoring import Health
+from support.processes import IS_WINDOWS, not_on_windows
 from support.serving import serving
 from support.waiting import HANG_SECONDS, wait_until
 
@@ -47,7 +49,10 @@ def test_reading_a_little_now_and_then_does_not_keep_a_place(impatient):
     with closing(impatient.send(COMPLETE, FLOOD | {"max_tokens": 1500, "logprobs": 20})) as slow:
         response = slow.getresponse()
 
-        with pytest.raises(ConnectionResetError):
+        # On Windows, asyncio ends the stream before it resets the connection.
+        with pytest.raises(
+            (IncompleteRead, ConnectionResetError) if IS_WINDOWS else ConnectionResetError
+        ):
             while response.read(2048):
                 time.sleep(0.005)
 
@@ -55,6 +60,7 @@ def test_reading_a_little_now_and_then_does_not_keep_a_place(impatient):
     impatient.wait_until_idle()
 
 
+@not_on_windows("limit on what the kernel takes of one write")
 def test_an_unread_whole_reply_is_not_kept(impatient):
     before = drops(impatient)
     body = FLOOD | {"stream": False, "max_tokens": 200, "logprobs": 20}
@@ -102,7 +108,6 @@ def test_others_are_served_beside_a_stalled_stream_whose_backlog_is_bounded(tiny
         assert server.metric("generated_tokens_total") < 60 * 8000 / 2
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="it needs a limit on address space")
 def test_large_bodies_leave_the_threads_to_small_ones():
     threads, release = Threads(), threading.Event()
     large = [threads.submit_for(bytes(1 << 20), release.wait) for _ in range(16)]
@@ -113,6 +118,7 @@ def test_large_bodies_leave_the_threads_to_small_ones():
         release.set()
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="it needs a limit on address space")
 def test_a_crowd_costs_no_threads_and_the_excess_is_refused(tiny_dir):
     limited = "import resource, sys; resource.setrlimit(resource.RLIMIT_AS, (1_500_000 << 10,) * 2)"
     launcher = ("-c", f"{limited}; from scaffold_cpu.cli import main; sys.exit(main())")

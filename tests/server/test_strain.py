@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 from pathlib import Path
 
 import pytest
@@ -19,6 +20,8 @@ def server(tiny_dir):
 
 
 def peak_megabytes(server):
+    if sys.platform != "linux":
+        pytest.skip("the peak is read from /proc")
     status = Path(f"/proc/{server.process.pid}/status").read_text()
     return int(re.search(r"VmHWM:\s+(\d+)", status)[1]) >> 10
 

@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import pytest
+from scaffold_cpu import _native
 
 COMMAND = [sys.executable, "-m", "scaffold_cpu"]
 IS_WINDOWS = os.name == "nt"
@@ -31,24 +32,27 @@ def not_on_windows(lacking):
     return pytest.mark.skipif(IS_WINDOWS, reason=f"Windows has no {lacking}")
 
 
+needs_faults = pytest.mark.skipif(
+    not hasattr(_native.Engine, "inject_panic"), reason="a wheel cannot be made to panic"
+)
 needs_links = not_on_windows("symbolic links for an ordinary user")
 
 
 def press_ctrl_c(process):
     """As at a terminal, it reaches the process's children too."""
     if IS_WINDOWS:
-        _send_key(process, signal.CTRL_C_EVENT)
+        assert _send_key(process, signal.CTRL_C_EVENT)
     else:
         os.killpg(process.pid, signal.SIGINT)
 
 
 def ask_to_stop(process):
     """SIGTERM, or on Windows Ctrl-Break."""
-    if IS_WINDOWS:
-        _send_key(process, signal.CTRL_BREAK_EVENT)
-    else:
+    if not IS_WINDOWS:
         process.terminate()
+    elif not _send_key(process, signal.CTRL_BREAK_EVENT):
+        pytest.skip("this console cannot send Ctrl-Break, as Wine's cannot")
 
 
 def _send_key(process, key):
-    subprocess.run([sys.executable, "-c", _SEND_KEY, str(process.pid), str(key)], check=True)
+    return not subprocess.call([sys.executable, "-c", _SEND_KEY, str(process.pid), str(key)])

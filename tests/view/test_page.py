@@ -82,7 +82,7 @@ def test_a_page_replaces_an_earlier_page_and_nothing_else(tmp_path):
     for path, cause in (
         (notes, "will not be overwritten"),
         (tmp_path, "is a folder"),
-        (tmp_path / "missing" / "page.html", "there is no folder"),
+        (tmp_path / "missing" / "page.html", "its folder does not exist"),
     ):
         with pytest.raises(ValueError, match=cause):
             check_page_path(path)

@@ -60,7 +60,7 @@ def _option(
 # By the name of the keyword that each option becomes.
 _ENGINE = {
     "quantization": _option(str, "KIND", "auto (default), q8, q5, q4 or none"),
-    "num_threads": _option(positive_int, "N", "default: the cores available", "--threads"),
+    "num_threads": _option(positive_int, "N", "default: the performance cores", "--threads"),
     "max_batch_size": _option(positive_int, "N", "most samples computed together"),
     "max_num_tokens": _option(positive_int, "N", "most tokens computed in one step"),
     "max_seq_len": _option(positive_int, "N", "longest prompt plus output"),

@@ -11,12 +11,7 @@ from typing import Any, ClassVar
 
 from scaffold_cpu import CompletionOutput, Logprob, RequestError, scaffolding
 from scaffold_cpu.records import parsed_arguments
-from scaffold_cpu.scaffolding import (
-    MCPCallTask,
-    Task,
-    TaskCollection,
-    removed_result,
-)
+from scaffold_cpu.scaffolding import MCPCallTask, Task, TaskCollection, removed_result
 
 from .llm import LLM, Config, GenerationResult, SamplingParams
 from .portability import UPSTREAM_NAMES, OwnNames

@@ -21,8 +21,8 @@ class Substitutes(Overrides):
         self.max_tokens: int | None = None
         # The key None stands for every model that no other key names.
         self._models: dict[str | None, str] = {}
-        # The models that have fallen to that key, in order.
-        self._unnamed: dict[str, None] = {}
+        # The models that have fallen to that key, in order, as they were named.
+        self._unnamed: dict[str, object] = {}
 
     def set_models(self, model: ModelName | Mapping[Any, str]) -> None:
         pairs = model.items() if isinstance(model, Mapping) else [(None, model)]
@@ -40,10 +40,10 @@ class Substitutes(Overrides):
             return None
         _say_once(f"using the model {new} instead of {name}")
         if old not in self._models:
-            self._unnamed[old] = None
-            if (first := next(iter(self._unnamed))) != old:
+            own = self._unnamed.setdefault(old, name)
+            if (first := next(iter(self._unnamed.values()))) is not own:
                 _say_once(
-                    f"one model stands in for both {first} and {old}. If either is a reward model, "
+                    f"one model stands in for both {first} and {own}. If either is a reward model, "
                     "its scores will be meaningless: give each its own with --model OLD=NEW"
                 )
         return new

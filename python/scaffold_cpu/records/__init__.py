@@ -15,7 +15,9 @@ from .guided_decoding import plain_form as plain_form
 from .guided_decoding import schema_text as schema_text
 from .json_data import plain as plain
 from .json_data import printable as printable
+from .json_schemas import as_schema as as_schema
 from .json_schemas import lenient as lenient
+from .json_schemas import target_of as target_of
 from .outputs import CompletionOutput as CompletionOutput
 from .outputs import EngineStats as EngineStats
 from .outputs import FunctionCall as FunctionCall
@@ -33,4 +35,5 @@ from .sampling_params import SamplingParams as SamplingParams
 from .sampling_params import check_ranges as check_ranges
 from .sampling_params import checked_params as checked_params
 from .sampling_params import engine_fields as engine_fields
+from .sampling_params import stop_line_ends as stop_line_ends
 from .sampling_params import stop_strings as stop_strings

@@ -48,7 +48,8 @@ def check_output(
             raise FileError(path, "its folder does not exist")
         if path.exists():
             if not path.is_file():
-                raise FileError(path, f"{what} must go to a regular file, not a folder or device")
+                kind = "a folder" if path.is_dir() else "no regular file"
+                raise FileError(path, f"it is {kind}, so {what} cannot be written to it")
             if is_such and path.stat().st_size and not is_such(path):
                 raise FileError(path, f"it is not {what}, so it will not be overwritten")
             path.open("ab").close()

@@ -1,8 +1,9 @@
-"""Rewrites the JSON Schema keywords that llguidance lacks into ones that it supports."""
+"""Follows a JSON Schema's references, and rewrites the keywords that llguidance lacks."""
 
 from collections.abc import Iterator, Mapping
 from itertools import islice
 from typing import Any
+from urllib.parse import unquote
 
 Schema = dict[str, Any]
 
@@ -43,6 +44,21 @@ _BOUNDS = {"minimum": -1, "exclusiveMinimum": -1, "maximum": 1, "exclusiveMaximu
 _EXACT = 2**53 - 1
 # References can form a loop, or double the branches at each level.
 _MAX_STEPS = 256
+
+
+def as_schema(value: object) -> Mapping[str, Any]:
+    return value if isinstance(value, Mapping) else {}
+
+
+def target_of(reference: object, root: Mapping[str, Any]) -> Mapping[str, Any] | None:
+    """What a `$ref` points to, if that is within `root`."""
+    if not isinstance(reference, str) or not reference.startswith("#"):
+        return None
+    target: Any = root
+    for step in unquote(reference).split("/")[1:]:
+        named = {str(at): it for at, it in enumerate(target)} if type(target) is list else target
+        target = as_schema(named).get(step.replace("~1", "/").replace("~0", "~"))
+    return target if isinstance(target, Mapping) else None
 
 
 def lenient(schema: Mapping[str, Any]) -> Schema:
@@ -187,7 +203,5 @@ def _resolved(schema: Any, root: Schema) -> Any:
     """The definition behind a plain reference, and any other schema as it is."""
     match schema:
         case {"$ref": str(path), **rest} if rest.keys() <= set(_ANNOTATIONS):
-            group, _, name = path.removeprefix("#/").partition("/")
-            if group in ("$defs", "definitions") and isinstance(root.get(group), dict):
-                return root[group].get(name)
+            return target_of(path, root)
     return schema

@@ -1,5 +1,6 @@
 """What a request asks for."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, ClassVar
@@ -105,6 +106,12 @@ def check_ranges(settings: Mapping[str, Any]) -> None:
     """Have the engine check these ranges, which it can with no model."""
     names = ("max_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty")
     Request([], on_demand=False, **{name: settings.get(name) for name in names})
+
+
+def stop_line_ends(reply: str, stop_line: str | None) -> list[int]:
+    """Where the whole lines that match it end, for a text that no one engine has seen."""
+    lines = re.finditer("(?m)^.*(?=\n)", reply)
+    return [line.end() for line in lines if stop_line and re.search(stop_line, line[0])]
 
 
 def stop_strings(stop: str | Sequence[str] | None) -> Any:

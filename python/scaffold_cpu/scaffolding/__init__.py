@@ -13,7 +13,6 @@ from scaffold_cpu.answers import (
     get_majority_result,
 )
 
-from .controllers.adaptive_vote import AdaptiveVoteController
 from .controllers.beam import BeamSearchController
 from .controllers.best_of_n import BestOfNController
 from .controllers.checks import ExamplesController
@@ -28,7 +27,12 @@ from .controllers.probe import ProbeController
 from .controllers.probe import probe_features as probe_features
 from .controllers.reward import ConfidenceController, JudgeController, PRMController
 from .controllers.tool_loop import ChatWithMCPController
-from .controllers.vote import EarlyVoteController, MajorityVoteController, WeightedVoteController
+from .controllers.vote import (
+    AdaptiveVoteController,
+    EarlyVoteController,
+    MajorityVoteController,
+    WeightedVoteController,
+)
 from .methods.built_in import DEFAULT_SAMPLES as DEFAULT_SAMPLES
 from .methods.functions import UsersFunction as UsersFunction
 from .methods.functions import source_digest as source_digest

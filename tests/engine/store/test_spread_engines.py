@@ -10,8 +10,10 @@ from scaffold_cpu import RequestError
 from scaffold_cpu.engine.identity import LoadedModel
 from scaffold_cpu.engine.store.database import Database
 from scaffold_cpu.engine.store.stored_engine import with_store
+from support.processes import not_on_windows
 
 
+@not_on_windows("mpiexec from the mpi extra")
 def test_ranks_replay_their_own_samples_and_not_those_of_one_process(tiny_dir, store):
     source = """
         import sys

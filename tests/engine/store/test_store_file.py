@@ -2,6 +2,7 @@
 
 import os
 import random
+import signal
 import sqlite3
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -17,12 +18,12 @@ from scaffold_cpu.engine import default_store_path
 from scaffold_cpu.engine.store import database
 from scaffold_cpu.engine.store.database import CACHE_VARIABLE, LIMIT_VARIABLE, Database
 from scaffold_cpu.engine.store.record import PromptReport, SampleRecord
-from support.processes import KILLED, not_on_windows
+from support.processes import IS_WINDOWS, not_on_windows
 from support.waiting import run_python
 
 REQUESTS = [([5, 6, 7], replace(SEEDED, seed=seed)) for seed in range(4)]
 CHILD = """
-import os, signal, sys
+import sys
 from scaffold_cpu import LLM, SamplingParams
 llm = LLM(sys.argv[1], sample_store=sys.argv[2], num_threads=1)
 def generate(seed):
@@ -168,14 +169,16 @@ def test_processes_share_a_new_file_and_a_kill_loses_no_finished_sample(tiny_dir
     source = """
 for seed in [*range(int(sys.argv[3]), 60, 3), *range(60, 70)]:
     generate(seed)
-os.kill(os.getpid(), getattr(signal, "SIGKILL", 1))
+import psutil
+psutil.Process().kill()
 """
     with ThreadPoolExecutor(3) as pool:
         children = list(
             pool.map(lambda n: run_python(CHILD + source, tiny_dir, store, n), range(3))
         )
 
-    assert [(child.returncode, child.stderr) for child in children] == [(KILLED, "")] * 3
+    killed = signal.SIGTERM if IS_WINDOWS else -signal.SIGKILL
+    assert [(child.returncode, child.stderr) for child in children] == [(killed, "")] * 3
     requests = [([5, 6, 7], replace(SEEDED, seed=seed)) for seed in range(70)]
     assert run(tiny_dir, store, *requests) == (run(tiny_dir, None, *requests)[0], (0, 70 * 12))
 

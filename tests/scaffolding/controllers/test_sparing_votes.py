@@ -12,7 +12,7 @@ from scaffold_cpu.scaffolding import (
     Strategy,
     WeightedVoteController,
 )
-from scaffold_cpu.scaffolding.controllers.adaptive_vote import chance_of_leading
+from scaffold_cpu.scaffolding.controllers.vote import chance_of_leading
 from scaffolding.scripted import ScriptedScorer, ScriptedWorker, answer
 from support.vocabularies import byte_ids
 

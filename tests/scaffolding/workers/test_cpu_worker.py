@@ -9,6 +9,7 @@ import traceback
 import types
 from dataclasses import fields, make_dataclass
 from enum import Enum
+from pathlib import Path
 
 import pytest
 from scaffold_cpu import EngineError, SamplingParams
@@ -377,7 +378,8 @@ def test_a_yielded_task_reaches_the_engine_in_few_frames(load, tiny_dir, tmp_pat
             if name == "submit":
                 depths.append(
                     sum(
-                        "/scaffold_cpu/" in each.filename and each.name != "run_loop"
+                        "/scaffold_cpu/" in Path(each.filename).as_posix()
+                        and each.name != "run_loop"
                         for each in traceback.extract_stack()
                     )
                 )

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from scaffold_cpu import RequestError, Tokenizer
-from scaffold_cpu.records import require_positive, stop_strings
+from scaffold_cpu.records import require_positive, stop_line_ends, stop_strings
 from scaffold_cpu.text import split_thinking, without_special_tokens
 
 from ..runtime.branches import fork
@@ -88,7 +88,7 @@ class Tree:
         self._max_tokens: int = self._settings.get("max_tokens", _DEFAULT_MAX_TOKENS)
         self._stops: list[str] = list(stop_strings(self._settings.get("stop")))
         try:
-            self._stop_line = re.compile(self._settings.get("stop_line") or "(?!)")
+            re.compile(self._settings.get("stop_line") or "")
         except (re.error, TypeError) as error:
             raise RequestError(f"stop_line: {error}") from None
         self._steps_taken = 0
@@ -144,8 +144,7 @@ class Tree:
         # The caller's stop strings and line are looked for again, because one may span two steps.
         reply = split_thinking(text, node.began_thinking).reply
         found = [reply.index(stop) for stop in self._stops if stop in reply]
-        lines = re.finditer("(?m)^.*(?=\n)", reply)
-        found += [line.end() for line in lines if self._stop_line.search(line[0])]
+        found += stop_line_ends(reply, self._settings.get("stop_line"))
         cut = len(text) - len(reply) + min(found) if found else None
         node.output_str = text[:cut]
         if ended and cut is None:

@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..controllers.adaptive_vote import AdaptiveVoteController
 from ..controllers.beam import BeamSearchController
 from ..controllers.best_of_n import BestOfNController
 from ..controllers.deepconf import DeepConfController
@@ -13,10 +12,13 @@ from ..controllers.dynasor import DynasorController
 from ..controllers.mcts import TreeSearchController
 from ..controllers.native import NativeGenerationController
 from ..controllers.particles import ParticleFilterController
-from ..controllers.reward import (
-    ConfidenceController,
+from ..controllers.reward import ConfidenceController
+from ..controllers.vote import (
+    AdaptiveVoteController,
+    EarlyVoteController,
+    MajorityVoteController,
+    WeightedVoteController,
 )
-from ..controllers.vote import EarlyVoteController, MajorityVoteController, WeightedVoteController
 from ..runtime.controller import Controller
 
 DEFAULT_SAMPLES = 8

@@ -6,7 +6,7 @@ import math
 import os
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 from scaffold_cpu import LLM, EngineStats, GenerationStep, RequestError, SamplingParams, Tokenizer
@@ -88,7 +88,12 @@ class CpuWorker(ModelWorker):
         """`kv_tokens` is how much of one sample the KV cache holds. None is the whole context."""
         info = self.llm.model_info
         capacity = info.kv_tokens if info.kv_tokens < info.max_seq_len else None
-        return {**brief_identity(self.llm.router.options), "kv_tokens": capacity}
+        return {**self._identity, "kv_tokens": capacity}
+
+    @cached_property
+    def _identity(self) -> dict[str, str]:
+        """It hashes local weights, and a server's probe asks at each request."""
+        return brief_identity(self.llm.router.options)
 
     def stats(self) -> EngineStats:
         return self.llm.stats()

@@ -147,13 +147,11 @@ class OpenaiWorker(ModelWorker):
         generation = _ServerGeneration(self.end_strings, self._totals, whole_text)
         route, stream = self._client().chat.completions, task.streaming_output_flag
         stream = stream or whole_text and hasattr(task, "streaming_step")
-        # Some servers know only the limit's older name, and OpenAI's later models only the newer.
         if not self._needs_newer_limit or "max_tokens" not in params:
             try:
                 return await generation.request(route, params, stream=stream)
             except Exception as error:
-                is_refusal = getattr(error, "status_code", None) == 400 and "max_tokens" in params
-                if not is_refusal or "max_completion_tokens" not in str(error):
+                if "max_tokens" not in params or not wants_newer_limit(error):
                     raise
         params["max_completion_tokens"] = params.pop("max_tokens")
         await generation.request(route, params, stream=stream)
@@ -214,6 +212,11 @@ class TRTOpenaiWorker(OpenaiWorker):
         if task.skip_detokenizer and not hasattr(task, "messages"):
             params["extra_body"]["detokenize"] = False
         return params
+
+
+def wants_newer_limit(error: Exception) -> bool:
+    """Some servers know only `max_tokens`, and OpenAI's later models only its newer name."""
+    return getattr(error, "status_code", None) == 400 and "max_completion_tokens" in str(error)
 
 
 def reasoning_of(message: Any) -> str:

@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import re
 import threading
 import warnings
 from collections.abc import Iterator
@@ -13,13 +12,14 @@ from typing import Any
 from urllib.parse import urlsplit
 from weakref import WeakKeyDictionary
 
+from scaffold_cpu.records import stop_line_ends
 from scaffold_cpu.text import Split, split_thinking, thinking_variables
 
 from ..runtime.worker import TaskError
 from ..tasks.prompts import Conversation, prompt_of
 from ..tasks.task import GenerationTask, Task, TaskStatus, is_open_stream, split_output
 from .model import Generation
-from .openai import OpenaiWorker, reasoning_of
+from .openai import OpenaiWorker, reasoning_of, wants_newer_limit
 
 KEY_VARIABLE = "OPENAI_API_KEY"
 # With the client's own waits, these take about a quarter of a minute.
@@ -146,13 +146,11 @@ class RemoteServer:
         }
 
     def _chat(self, client: Any, **fields: Any) -> Any:
-        import openai
-
         fields |= {"model": self.model, "messages": _GREETING}
         try:
             return client.chat.completions.create(max_tokens=4, **fields).choices[0]
-        except openai.BadRequestError as error:
-            if "max_completion_tokens" not in str(error):
+        except Exception as error:
+            if not wants_newer_limit(error):
                 raise
         return client.chat.completions.create(max_completion_tokens=64, **fields).choices[0]
 
@@ -234,10 +232,8 @@ class RemoteWorker(OpenaiWorker):
 
     def _end_at_stop_line(self, task: GenerationTask) -> None:
         """No server takes that setting, so the text is cut afterwards."""
-        split, pattern = split_output(task), self.sampling_params.stop_line
-        for line in re.finditer("(?m)^.*(?=\n)", split.reply) if pattern else ():
-            if re.search(pattern or "", line[0]):
-                task.output_str = split.text[: split.reply_start + line.end()]
-                task.thinking_split = Split(task.output_str, split.reply_start)
-                task.finish_reason = "stop"
-                return
+        split = split_output(task)
+        for end in stop_line_ends(split.reply, self.sampling_params.stop_line)[:1]:
+            task.output_str = split.text[: split.reply_start + end]
+            task.thinking_split = Split(task.output_str, split.reply_start)
+            task.finish_reason = "stop"

@@ -10,14 +10,14 @@ from itertools import count, pairwise, product, takewhile
 from typing import Any
 
 from scaffold_cpu._native import RequestError
-from scaffold_cpu.records import ToolCall
+from scaffold_cpu.records import ToolCall, as_schema
 
 from ..control_tokens import new_mark
 from ..template import plain_messages
 from .capabilities import Message, Render, TemplateCapabilities, Tools
 from .formats import HERMES
 from .formats.base import Function, to_json
-from .schemas import as_schema, inlined
+from .schemas import inlined
 
 RESULT_TAGS = ("<tool_response>", "</tool_response>")
 TOOLS_TAGS = ("<tools>", "</tools>")

@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from functools import cache
 from itertools import chain, islice, product
 from typing import Any
-from urllib.parse import unquote
+
+from scaffold_cpu.records import as_schema, target_of
 
 Schema = dict[str, Any]
 
@@ -14,21 +15,6 @@ _HOLD_SCHEMAS = ("items", "prefixItems", "additionalProperties", "allOf", "anyOf
 _HOLD_NAMED_SCHEMAS = ("properties", "patternProperties")
 # References can double a schema at each level, and combinators its variants.
 _MOST_GROWTH, _MAX_DEPTH, _MAX_STEPS, _MAX_VARIANTS = 16, 64, 2000, 256
-
-
-def as_schema(value: object) -> Mapping[str, Any]:
-    return value if isinstance(value, Mapping) else {}
-
-
-def target_of(reference: object, root: Mapping[str, Any]) -> Mapping[str, Any] | None:
-    """What a `$ref` points to, if that is within `root`."""
-    if not isinstance(reference, str) or not reference.startswith("#"):
-        return None
-    target: Any = root
-    for step in unquote(reference).split("/")[1:]:
-        named = {str(at): it for at, it in enumerate(target)} if type(target) is list else target
-        target = as_schema(named).get(step.replace("~1", "/").replace("~0", "~"))
-    return target if isinstance(target, Mapping) else None
 
 
 def inlined(root: Mapping[str, Any], *, types_unions: bool) -> Schema:

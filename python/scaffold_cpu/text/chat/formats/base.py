@@ -9,11 +9,11 @@ from itertools import islice
 from typing import Any, NoReturn
 
 from scaffold_cpu._native import RequestError, lark_literal
-from scaffold_cpu.records import FunctionCall
+from scaffold_cpu.records import FunctionCall, as_schema, target_of
 
 from ..lark import Lark
 from ..reader import Mismatch, Reader, Reading
-from ..schemas import DEFINITIONS, Schema, as_schema, properties_of, required_in, target_of
+from ..schemas import DEFINITIONS, Schema, properties_of, required_in
 from ..tools import Tool, ToolUse
 
 # Templates print past arguments with Python's `str`, and models follow them.
