@@ -27,7 +27,7 @@ END
     # numpy crashes on Wine's own C runtime, and Python's `platform` on its WMI.
     export WINEDLLOVERRIDES='mscoree,mshtml,wbemprox,winedbg.exe=;ucrtbase=n,b'
     # The models of the Linux tests, and a time-out that fits a Windows socket.
-    export HF_HOME=Z:${HF_HOME:-$HOME/.cache/huggingface} HF_HUB_ETAG_TIMEOUT=60
+    export HF_HOME=Z:${HF_HOME:-${XDG_CACHE_HOME:-$HOME/.cache}/huggingface} HF_HUB_ETAG_TIMEOUT=60
 
     # Rust's standard library imports a function that Wine 8 lacks.
     local library=$WINEPREFIX/drive_c/windows/system32/bcryptprimitives.dll
