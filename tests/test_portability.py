@@ -6,12 +6,14 @@ import os
 import shutil
 import subprocess
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 from scaffold_cpu import LLM, ModelLoadError, SamplingParams
 from scaffold_cpu.cli import main
-from scaffold_cpu.records import FileError, replacing, without_folder
+from scaffold_cpu.records import FileError, check_output, replacing, without_folder
+from scaffold_cpu.scaffolding import users_function
 from scaffold_cpu.text import strftime_now
 from support.checkpoints import scripted_weights
 from support.processes import COMMAND, IS_WINDOWS, OWN_CONSOLE, press_ctrl_c
@@ -68,6 +70,11 @@ def test_another_encoding_is_refused_unless_it_is_named(tiny_dir, repeating):
     refused = piped(data, *ask)
     assert refused.returncode == 1 and b"stdin is not UTF-8" in refused.stderr
     assert piped(data, *ask, PYTHONIOENCODING="cp1252").stdout.startswith(data)
+
+
+def test_a_chat_answers_no_line_of_utf16(tiny_dir, repeating):
+    chat = piped("Hello\r\nBye\r\n".encode("utf-16"), "chat", tiny_dir, *repeating)
+    assert (chat.returncode, chat.stdout) == (1, b"")
 
 
 def test_a_closed_pipe_ends_a_command_quietly(checkpoint):
@@ -136,9 +143,33 @@ def test_a_failed_write_leaves_a_whole_file(tmp_path, monkeypatch):
     assert [each.read_text() for each in tmp_path.iterdir()] == ["second"]
 
     monkeypatch.setattr(shutil, "copyfileobj", refuse)
-    with pytest.raises(FileError):
+    with pytest.raises(FileError, match=r"its whole text is in .*file\.\w+\.draft"):
         write("third")
     assert sorted(each.read_text() for each in tmp_path.iterdir()) == ["second", "third"]
+
+
+@pytest.mark.parametrize("exists", [False, True])
+def test_a_draft_that_a_scanner_holds_is_still_written(tmp_path, exists):
+    file = tmp_path / "file"
+    if exists:
+        file.write_text("the first")
+    with ExitStack() as scanner, replacing(file) as draft:
+        draft.write_text("second")
+        scanner.enter_context(draft.open())
+    assert file.read_text() == "second"
+
+
+def test_a_name_that_cannot_be_written_is_refused_before_the_work(tmp_path):
+    with pytest.raises(FileError):
+        check_output(tmp_path / ("t?.csv" if IS_WINDOWS else "t" * 300), "the table")
+
+
+def test_a_users_function_is_the_same_with_either_kind_of_line_end(tmp_path):
+    settings, file = [], tmp_path / "own.py"
+    for end in ("\n", "\r\n"):
+        file.write_text("def grade(row, text):\n    return True\n", newline=end)
+        settings.append(users_function(f"{file}:grade", "grader", ("row", "text"))[1])
+    assert settings[0] == settings[1] and settings[0]["grader_source"]
 
 
 def test_ctrl_c_ends_a_wait_for_a_stored_engine_and_spares_the_grader(tiny_dir, tmp_path):

@@ -115,6 +115,8 @@ def test_ctrl_c_stops_a_reply_or_a_line_and_the_chat_goes_on(tmp_path):
         terminal.type("half a line")
         terminal.read_through("half a line")
         # Python's readline sees a signal only while it waits for a key.
+        if sys.platform == "darwin":
+            pytest.skip("psutil cannot tell there whether a process waits")
         wait_until(lambda: process.status() == psutil.STATUS_SLEEPING)
         terminal.type(CTRL_C)
         terminal.read_through("> ")

@@ -8,6 +8,7 @@ import struct
 from pathlib import Path
 
 from scaffold_cpu import LLM, SamplingParams
+from scaffold_cpu.engine.identity import arithmetic_isa
 
 FOLDER = Path(__file__).parent / "golden_bits"
 GOLDENS = Path(__file__).parents[1] / "goldens"
@@ -49,7 +50,7 @@ def bits_of(name):
             for request, result in zip(REQUESTS, results, strict=True)
             for output in result.outputs
         }
-        return llm.stats().isa.removesuffix("-i8mm"), lines
+        return arithmetic_isa(), lines
 
 
 if __name__ == "__main__":

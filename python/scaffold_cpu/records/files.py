@@ -46,42 +46,53 @@ def check_output(
     with opening(path):
         if not _real(path).parent.is_dir():
             raise FileError(path, "its folder does not exist")
-        if path.exists():
-            if not path.is_file():
-                kind = "a folder" if path.is_dir() else "no regular file"
-                raise FileError(path, f"it is {kind}, so {what} cannot be written to it")
-            if is_such and path.stat().st_size and not is_such(path):
-                raise FileError(path, f"it is not {what}, so it will not be overwritten")
+        if not (existed := path.exists()) or path.is_file():
             path.open("ab").close()
-        (draft := _draft_of(path)).touch()
-        draft.unlink()
+        else:
+            kind = "a folder" if path.is_dir() else "no regular file"
+            raise FileError(path, f"it is {kind}, so {what} cannot be written to it")
+        if existed and is_such and path.stat().st_size and not is_such(path):
+            raise FileError(path, f"it is not {what}, so it will not be overwritten")
+        # An existing file needs room for a draft beside it.
+        (trial := _draft_of(path) if existed else _real(path)).touch()
+        trial.unlink()
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Gives a draft to write, which then takes the place of `path`. A failure leaves that whole."""
+    """Gives a draft to write, which then takes the place of `path`. One of the two stays whole."""
     target, draft = _real(path), _draft_of(path)
     with opening(path), ExitStack() as cleanup:
-        cleanup.callback(draft.unlink, missing_ok=True)
+        cleanup.callback(_discard, draft)
         draft.touch()
         with suppress(FileNotFoundError):
             shutil.copymode(target, draft)
         yield draft
         with draft.open("ab") as written:
             os.fsync(written.fileno())
-        try:
+        with suppress(PermissionError):
             draft.replace(target)
-        except PermissionError:
-            # Windows replaces no file that is open elsewhere, but most readers let it be written.
-            with target.open("r+b") as old, draft.open("rb") as new:
-                cleanup.pop_all()  # Until the copy ends, the draft is the only whole file.
+            return
+        # Windows renames no file that a reader or a virus scanner has open, but it copies one.
+        target.touch()
+        with target.open("r+b") as old, draft.open("rb") as new:
+            cleanup.pop_all()
+            try:
                 shutil.copyfileobj(new, old)
                 old.truncate()
-            draft.unlink()
+                os.fsync(old.fileno())
+            except OSError as error:
+                raise FileError(path, f"{error.strerror}; its whole text is in {draft}") from error
+        _discard(draft)
 
 
 def _draft_of(path: Path) -> Path:
-    return _real(path).with_name(f".{uuid.uuid4().hex}.draft")
+    return _real(path).with_name(f"{path.name[:40]}.{uuid.uuid4().hex[:8]}.draft")
+
+
+def _discard(draft: Path) -> None:
+    with suppress(OSError):  # It has been renamed, or a scanner holds it.
+        draft.unlink()
 
 
 def _is_same_file(a: Path, b: Path) -> bool:

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use crate::api::{fail, require};
 use crate::checkpoint::{Checkpoint, read_tokenizer};
-use crate::host::available_memory;
+use crate::host::memory_for_weights;
 use crate::{Error, Quantization, Result, Tokenizer};
 
 /// Left over for activations, the tokenizer and the caller.
@@ -34,7 +34,7 @@ pub(super) fn check_weights_fit(
     // What is needed rounds up and what is there rounds down, so that the two never read alike.
     let gigabytes = |bytes: usize| format!("{:.2} GB", bytes.div_ceil(10_000_000) as f64 / 100.0);
     let (needed, smallest, available) =
-        (needs(quantization), needs(Quantization::Q4), available_memory());
+        (needs(quantization), needs(Quantization::Q4), memory_for_weights());
     let hint = match smallest < needed && smallest <= available {
         true => format!(r#"with quantization="q4" it needs {}"#, gigabytes(smallest)),
         false => r#"free some memory, or try a smaller model with quantization="q4""#.into(),

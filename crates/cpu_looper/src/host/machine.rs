@@ -46,6 +46,14 @@ pub(crate) fn available_memory() -> usize {
     system::available_memory().and_then(|bytes| bytes.try_into().ok()).unwrap_or(usize::MAX)
 }
 
+/// The same for weights, which a user cannot do without. A Mac keeps little free, and makes room.
+pub(crate) fn memory_for_weights() -> usize {
+    #[cfg(target_os = "macos")]
+    return available_memory().saturating_add(system::compressible_memory() as usize);
+    #[cfg(not(target_os = "macos"))]
+    available_memory()
+}
+
 /// Checks that `bytes` could be allocated, because a failed allocation ends the process. The error
 /// reads on from the name of whatever needs them.
 pub(crate) fn check_memory_for(bytes: usize) -> Result<(), String> {

@@ -15,7 +15,11 @@ pub(super) fn prepare_thread(_cpus: &[u32]) {
 }
 
 pub(super) fn available_memory() -> Option<u64> {
-    topology::free_memory_of_sysctl(sysctl)
+    topology::bytes_of_sysctl(topology::FREE_PAGES, sysctl)
+}
+
+pub(super) fn compressible_memory() -> u64 {
+    topology::bytes_of_sysctl(topology::COMPRESSIBLE_PAGES, sysctl).unwrap_or(0)
 }
 
 fn sysctl(name: &str) -> Option<String> {

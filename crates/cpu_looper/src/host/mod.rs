@@ -10,6 +10,8 @@ mod system;
 mod topology;
 
 pub(crate) use cores::book_cores;
-pub(crate) use machine::{available_memory, check_memory_for, isa, room_to_parse, start_pool};
+pub(crate) use machine::{
+    available_memory, check_memory_for, isa, memory_for_weights, room_to_parse, start_pool,
+};
 pub use machine::{default_threads, isa_name};
 pub(crate) use ranks::Ranks;

@@ -93,19 +93,24 @@ pub(super) fn of_sysctl(read: impl Fn(&str) -> Option<String>) -> FastCores {
     FastCores { count, cpus: Vec::new() }
 }
 
-/// What macOS can give with no swapping or compressing: free pages, purgeable ones and cached
-/// files. Its own "available" includes the pages that other programs are using.
-pub(super) fn free_memory_of_sysctl(read: impl Fn(&str) -> Option<String>) -> Option<u64> {
+/// What macOS can give with no swapping or compressing: free pages, purgeable ones and cached files.
+pub(super) const FREE_PAGES: &[&str] = &["free", "purgeable", "pageable_external"];
+/// What programs are using, and macOS compresses at need.
+pub(super) const COMPRESSIBLE_PAGES: &[&str] = &["pageable_internal"];
+
+pub(super) fn bytes_of_sysctl(
+    kinds: &[&str],
+    read: impl Fn(&str) -> Option<String>,
+) -> Option<u64> {
     let number = |name: &str| read(name)?.parse::<u64>().ok();
-    let pages = ["free", "purgeable", "pageable_external"]
-        .map(|kind| number(&format!("vm.page_{kind}_count")));
-    Some(pages.into_iter().sum::<Option<u64>>()? * number("hw.pagesize")?)
+    let pages = kinds.iter().map(|kind| number(&format!("vm.page_{kind}_count")));
+    Some(pages.sum::<Option<u64>>()? * number("hw.pagesize")?)
 }
 
 #[cfg(test)]
 mod tests {
-    //! The figures are from listings that owners of these machines published. The two for Linux
-    //! come from hwloc's recordings, which leave out `cpu_core`.
+    //! The figures are from published listings. The two for Linux come from hwloc's recordings,
+    //! which leave out `cpu_core`; that list, and Windows' ids, follow from the numbering of CPUs.
 
     use super::*;
 
@@ -189,7 +194,9 @@ mod tests {
             vm.page_speculative_count: 10976
             vm.page_purgeable_count: 661
             vm.page_pageable_external_count: 88829";
-        assert_eq!(free_memory_of_sysctl(sysctl(listing)), Some(1_481_048_064));
-        assert_eq!(free_memory_of_sysctl(sysctl("hw.pagesize: 16384")), None);
+        assert_eq!(bytes_of_sysctl(FREE_PAGES, sysctl(listing)), Some(1_481_048_064));
+        assert_eq!(bytes_of_sysctl(FREE_PAGES, sysctl("hw.pagesize: 16384")), None);
+        let another = "hw.pagesize: 16384\nvm.page_pageable_internal_count: 327680";
+        assert_eq!(bytes_of_sysctl(COMPRESSIBLE_PAGES, sysctl(another)), Some(5 << 30));
     }
 }

@@ -53,8 +53,10 @@ def load_function(
         raise ValueError(f"cannot load the {kind} {spec}: {error}") from error
     if not callable(function := members.get(name)):
         raise ValueError(f"cannot load the {kind} {spec}: {source} has no function {name}")
-    path = members.get("__file__")
-    return function, source_digest(Path(path).read_bytes()) if path else None
+    if not (path := members.get("__file__")):
+        return function, None
+    # On Windows, git gives the same file other line ends.
+    return function, source_digest(Path(path).read_bytes().replace(b"\r\n", b"\n"))
 
 
 def source_digest(source: bytes) -> str:
