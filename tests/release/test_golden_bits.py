@@ -28,7 +28,9 @@ def test_tokens_and_logprobs_are_the_recorded_ones(isa):
 
 def test_new_bits_need_a_new_version_of_the_arithmetic():
     """Or a sample store would replay the old ones."""
-    digests = {2: {"portable": "e50171e8d89afee8", "avx2": "6b0c746925045e83"}}[ARITHMETIC_VERSION]
+    digests = {
+        2: {"portable": "e50171e8d89afee8", "avx2": "6b0c746925045e83", "neon": "5f4d8856362e74bd"}
+    }[ARITHMETIC_VERSION]
     for name, digest in digests.items():
         bits = json.dumps(json.loads((FOLDER / f"{name}.json").read_text()), sort_keys=True)
         assert hashlib.sha256(bits.encode()).hexdigest()[:16] == digest
