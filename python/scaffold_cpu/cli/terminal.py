@@ -49,7 +49,7 @@ def use_utf8_on_pipes() -> None:
 def checked_input(text: str) -> str:
     """Bad bytes are let through the stream, so that they cost a chat one line and not the rest."""
     if re.search("[\0\udc80-\udcff]", text):  # UTF-16 is full of zeros.
-        raise ValueError("stdin is not UTF-8: convert it, or name its encoding in PYTHONIOENCODING")
+        raise ValueError("stdin is not UTF-8 text: convert it, or set PYTHONIOENCODING")
     return text
 
 
