@@ -22,9 +22,7 @@ packages=$WINDOWS_PYTHON/Lib/site-packages
     --python-platform x86_64-pc-windows-msvc --only-binary :all: --target "$packages" \
     --requirements pyproject.toml --extra={dev,eval,code,openai,server}
 cp "$packages/bin/monty.exe" "$WINDOWS_PYTHON/Scripts"
-wine "$WINDOWS_PYTHON/python.exe" -m pip install --quiet --no-index --no-deps --force-reinstall \
-    dist/*-win_amd64.whl | cat
+windows_python -m pip install --quiet --no-index --no-deps --force-reinstall dist/*-win_amd64.whl
 
 (($#)) || set -- @tests/on_every_system.txt
-# Wine's Python cannot start on streams that are files or sockets, so it gets pipes.
-: | wine "$WINDOWS_PYTHON/python.exe" -m pytest -p no:cacheprovider -rs "$@" 2>&1 | cat
+windows_python -m pytest -p no:cacheprovider -rsf "$@"

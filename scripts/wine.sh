@@ -43,3 +43,8 @@ __declspec(dllexport) BOOL WINAPI ProcessPrng(PBYTE buffer, SIZE_T length) {
 END
     fi
 }
+
+# Under Wine, Python cannot start on streams that are files or sockets, so it gets pipes.
+windows_python() {
+    : | wine "$WINDOWS_PYTHON/python.exe" "$@" 2>&1 | cat
+}
