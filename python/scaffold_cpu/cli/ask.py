@@ -88,6 +88,7 @@ def _ask(args: argparse.Namespace) -> None:
     with setup.worker() as worker, ScaffoldingLlm(*setup.build(strategy, worker)) as llm:
         chat = [{"role": "user", "content": asked}]
         prompt = setup.prompt(worker.tokenizer, question if args.raw else chat, question.strip())
+        tqdm.get_lock()  # The bar's first use imports modules, which would slow the first steps.
         started = time.perf_counter()
         result = llm.generate_async(prompt)
         try:
