@@ -88,7 +88,8 @@ def _ask(args: argparse.Namespace) -> None:
     with setup.worker() as worker, ScaffoldingLlm(*setup.build(strategy, worker)) as llm:
         chat = [{"role": "user", "content": asked}]
         prompt = setup.prompt(worker.tokenizer, question if args.raw else chat, question.strip())
-        tqdm.get_lock()  # The bar's first use imports modules, which would slow the first steps.
+        # The first bar imports modules, which would take a core from the first steps.
+        tqdm(disable=True)
         started = time.perf_counter()
         result = llm.generate_async(prompt)
         try:
